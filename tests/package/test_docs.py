@@ -17,7 +17,7 @@ import fastcollate
 from fastcollate import _core
 from support import assert_same
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 

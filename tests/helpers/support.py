@@ -94,6 +94,27 @@ class Numbered(Dataset):
         return row(index, self.width), index
 
 
+@dataclasses.dataclass
+class Plain:
+    x: object
+    name: object
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Frozen:
+    x: object
+    name: object
+
+
+class Filled(fastcollate.RowDataset):
+    def __init__(self, like, fill, **options):
+        super().__init__(like, **options)
+        self.fill = fill
+
+    def __len__(self):
+        return 10
+
+
 class NumberedStream(IterableDataset):
     def __iter__(self):
         worker = get_worker_info()

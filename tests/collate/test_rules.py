@@ -22,9 +22,7 @@ from fastcollate import (
     pad,
 )
 from strategies import TORCH_DTYPES, Pair, random_tensor, seeds
-from support import Counts, Numbered, assert_same, everywhere, loader, row
-from test_row_dataset import Filled
-from test_stack_inputs import Frozen
+from support import Counts, Filled, Frozen, Numbered, assert_same, everywhere, loader, row
 
 BOXES = [torch.empty(0, 4), torch.ones(2, 4)]
 

@@ -14,7 +14,7 @@ from fastcollate import _system
 from fastcollate._cli import info
 from support import linux_only
 
-EXAMPLES = Path(__file__).parents[1] / "examples"
+EXAMPLES = Path(__file__).parents[2] / "examples"
 NEEDS = {
     "image_classifier": ["PIL"],
     "with_accelerate": ["accelerate"],

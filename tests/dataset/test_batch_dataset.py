@@ -18,6 +18,7 @@ from fastcollate import BatchDataset, Collate, CollateError, stack
 from strategies import Pair
 from support import (
     Counts,
+    Frozen,
     Numbered,
     NumberedStream,
     assert_same,
@@ -27,7 +28,6 @@ from support import (
     row,
     rows,
 )
-from test_stack_inputs import Frozen
 
 SHAPES = {
     "tensor": row,

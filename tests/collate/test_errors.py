@@ -12,8 +12,17 @@ from torch.utils.data import default_collate
 import fastcollate
 from fastcollate import Collate, CollateError, stack
 from strategies import Pair
-from support import Counts, assert_same, everywhere, in_worker, linux_only, row, rows, run_python
-from test_stack_inputs import Plain
+from support import (
+    Counts,
+    Plain,
+    assert_same,
+    everywhere,
+    in_worker,
+    linux_only,
+    row,
+    rows,
+    run_python,
+)
 
 ONE = torch.ones(3)
 BAD = {

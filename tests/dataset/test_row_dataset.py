@@ -3,17 +3,8 @@ import pytest
 import torch
 from torch.utils.data import default_collate
 
-from fastcollate import BatchDataset, CollateError, RowDataset, stack
-from support import WIDTH, Counts, assert_same, row
-
-
-class Filled(RowDataset):
-    def __init__(self, like, fill, **options):
-        super().__init__(like, **options)
-        self.fill = fill
-
-    def __len__(self):
-        return 10
+from fastcollate import BatchDataset, CollateError, stack
+from support import WIDTH, Counts, Filled, assert_same, row
 
 
 def sample(i):

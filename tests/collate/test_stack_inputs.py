@@ -14,7 +14,7 @@ from torch.utils.data import default_collate
 
 from fastcollate import Collate, stack
 from strategies import TORCH_DTYPES, Pair, plain
-from support import assert_same, everywhere, rows
+from support import Frozen, Plain, assert_same, everywhere, rows
 
 Z = torch.tensor([[1 + 2j, 3 - 4j], [5j, 6]])
 GRID = np.arange(12, dtype=np.float32).reshape(3, 4)
@@ -95,18 +95,6 @@ def test_uint64_scalars(run, kind):
 def test_string_arrays_give_a_list(run, dtype):
     arrays = [np.array(["a", "bc"], dtype), np.array(["d"], dtype)]
     assert_same(run([(array,) for array in arrays]), [arrays])
-
-
-@dataclasses.dataclass
-class Plain:
-    x: object
-    name: object
-
-
-@dataclasses.dataclass(frozen=True, slots=True)
-class Frozen:
-    x: object
-    name: object
 
 
 @dataclasses.dataclass(kw_only=True)
