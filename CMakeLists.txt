@@ -24,8 +24,10 @@ if(FASTCOLLATE_SANITIZE)
 endif()
 
 find_package(Threads REQUIRED)
-file(GLOB core_sources CONFIGURE_DEPENDS csrc/core/*.cpp)
-add_library(core STATIC ${core_sources} csrc/core/kernels/portable.cpp)
+file(GLOB core_sources CONFIGURE_DEPENDS csrc/core/platform/*.cpp csrc/core/memory/*.cpp
+     csrc/core/copy/*.cpp)
+add_library(core STATIC ${core_sources} csrc/core/kernels/dispatch.cpp
+            csrc/core/kernels/portable.cpp)
 target_include_directories(core PUBLIC csrc)
 target_link_libraries(core PUBLIC Threads::Threads)
 

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "bindings/dtypes.h"
-#include "core/plan.h"
+#include "core/copy/plan.h"
 
 namespace fastcollate {
 

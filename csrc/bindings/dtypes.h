@@ -7,7 +7,7 @@
 #include <cstdint>
 #include <optional>
 
-#include "core/kernels.h"
+#include "core/kernels/kernels.h"
 
 namespace fastcollate {
 

@@ -9,7 +9,7 @@
 
 #include "bindings/gil.h"
 #include "bindings/output.h"
-#include "core/alias.h"
+#include "core/memory/alias.h"
 
 namespace fastcollate {
 namespace {
@@ -100,8 +100,8 @@ py::dict pool_stats(bool shared) {
                   "bytes_in_use"_a = stats.bytes_in_use, "bytes_idle"_a = stats.bytes_idle);
 }
 
-py::dict inbox_stats() {
-  const InboxStats stats = inbox().stats();
+py::dict mapping_stats() {
+  const MappingStats stats = slab_mappings().stats();
   return py::dict("mapped"_a = stats.mapped, "buffers"_a = stats.slabs,
                   "bytes_in_use"_a = stats.bytes_in_use, "bytes_idle"_a = stats.bytes_idle);
 }
@@ -125,9 +125,9 @@ void bind_memory(py::module_& module) {
   module.attr("SMALL_BYTES") = kSmallBytes;
   module.def("set_memory_limit", &set_memory_limit);
   module.def("free_idle_memory", [] { without_gil(free_idle_memory); });
-  module.def("forget_dead_workers", [] { without_gil([] { inbox().forget_dead(); }); });
+  module.def("forget_dead_workers", [] { without_gil([] { slab_mappings().forget_dead(); }); });
   module.def("pool_stats", &pool_stats);
-  module.def("inbox_stats", &inbox_stats);
+  module.def("mapping_stats", &mapping_stats);
   module.def("can_share_files", &platform::can_share_files);
   module.def("depart", &depart);
   module.def("pin_on_arrival",

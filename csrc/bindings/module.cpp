@@ -14,7 +14,7 @@
 #include "bindings/sources.h"
 #include "bindings/torch_api.h"
 #include "bindings/walker.h"
-#include "core/dispatch.h"
+#include "core/kernels/dispatch.h"
 
 PYBIND11_MODULE(_core, module) {
   using namespace fastcollate;

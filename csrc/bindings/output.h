@@ -6,8 +6,8 @@
 #include <memory>
 
 #include "bindings/array.h"
-#include "core/block.h"
-#include "core/engine.h"
+#include "core/copy/engine.h"
+#include "core/memory/block.h"
 
 namespace fastcollate {
 

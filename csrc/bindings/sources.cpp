@@ -11,8 +11,8 @@
 #include <vector>
 
 #include "bindings/output.h"
-#include "core/conversion.h"
-#include "core/padding.h"
+#include "core/copy/conversion.h"
+#include "core/copy/padding.h"
 
 namespace fastcollate {
 namespace {

@@ -1,7 +1,7 @@
-// Blocks, and the process's own pools and inbox through real forks.
+// Blocks, and the process's own pools and mappings through real forks.
 #ifdef __linux__
 
-#include "core/block.h"
+#include "core/memory/block.h"
 
 #include <signal.h>
 #include <sys/resource.h>
@@ -42,7 +42,7 @@ struct NoLeaks {
     free_idle_memory();
     CHECK(pool_for(Place::kPrivate).stats().buffers == 0);
     CHECK(pool_for(Place::kShared).stats().buffers == 0);
-    CHECK(inbox().stats().slabs == 0);
+    CHECK(slab_mappings().stats().slabs == 0);
   }
 };
 
@@ -126,8 +126,9 @@ TEST_CASE_FIXTURE(NoLeaks, "a large buffer is inherited only while it is in use"
 
 TEST_CASE_FIXTURE(NoLeaks, "a forked child has no idle slabs") {
   sent(filled(1, Place::kShared));
-  Forked child(
-      [] { return pool_for(Place::kShared).stats().buffers == 0 && inbox().stats().slabs == 0; });
+  Forked child([] {
+    return pool_for(Place::kShared).stats().buffers == 0 && slab_mappings().stats().slabs == 0;
+  });
   CHECK(child.finish());
 }
 

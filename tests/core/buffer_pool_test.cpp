@@ -1,10 +1,10 @@
-#include "core/buffer_pool.h"
+#include "core/memory/buffer_pool.h"
 
 #include <cstring>
 #include <new>
 #include <random>
 
-#include "core/private_buffer.h"
+#include "core/memory/private_buffer.h"
 #include "support.h"
 
 namespace fastcollate::test {

@@ -1,5 +1,5 @@
 // Plans, the engine and the kernels, against an element-by-element copy.
-#include "core/engine.h"
+#include "core/copy/engine.h"
 
 #include <algorithm>
 #include <cstring>
@@ -8,7 +8,7 @@
 #include <stdexcept>
 #include <string>
 
-#include "core/dispatch.h"
+#include "core/kernels/dispatch.h"
 #include "support.h"
 
 namespace fastcollate::test {

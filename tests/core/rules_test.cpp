@@ -5,10 +5,10 @@
 #include <random>
 #include <vector>
 
-#include "core/conversion.h"
-#include "core/dispatch.h"
-#include "core/engine.h"
-#include "core/padding.h"
+#include "core/copy/conversion.h"
+#include "core/copy/engine.h"
+#include "core/copy/padding.h"
+#include "core/kernels/dispatch.h"
 
 namespace fastcollate::test {
 namespace {

@@ -1,7 +1,7 @@
 // The protocol in slab.h, with worker and consumer in one process.
 #ifdef __linux__
 
-#include "core/slab.h"
+#include "core/memory/slab.h"
 
 #include <fcntl.h>
 #include <sys/stat.h>
@@ -10,15 +10,15 @@
 #include <stdexcept>
 #include <system_error>
 
-#include "core/alias.h"
-#include "core/inbox.h"
+#include "core/memory/alias.h"
+#include "core/memory/slab_mappings.h"
 #include "support.h"
 
 namespace fastcollate::test {
 namespace {
 
 using Lease = BufferPool::Lease;
-using Receipt = Inbox::Receipt;
+using Receipt = SlabMappings::Receipt;
 
 constexpr size_t kSize = size_t{64} << 10;
 
@@ -40,7 +40,7 @@ struct Link {
   }
 
   BufferPool worker{Slab::make};
-  Inbox consumer;
+  SlabMappings consumer;
 };
 
 TEST_CASE("a new shared file has all its pages and is closed on exec") {

@@ -12,7 +12,7 @@
 #include <thread>
 #include <vector>
 
-#include "core/platform.h"
+#include "core/platform/platform.h"
 
 #if defined(__SANITIZE_THREAD__)
 #define FASTCOLLATE_TSAN

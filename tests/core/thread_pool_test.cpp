@@ -1,4 +1,4 @@
-#include "core/thread_pool.h"
+#include "core/copy/thread_pool.h"
 
 #include <signal.h>
 

@@ -6,7 +6,7 @@
 
 #include <cstring>
 
-#include "core/kernels.h"
+#include "core/kernels/kernels.h"
 
 namespace fastcollate {
 namespace {

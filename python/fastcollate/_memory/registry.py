@@ -1,7 +1,7 @@
 """Slabs registered with the driver, so that a device reads a batch where its worker wrote it.
 
 Torch does not track registered memory: whoever copies from it must hold the batch until the copy is
-done. csrc/core/alias.h says why the registered address is not the batch's own.
+done. csrc/core/memory/alias.h says why the registered address is not the batch's own.
 """
 
 import contextlib

@@ -3,7 +3,7 @@
 multiprocessing pickles a tensor as its storage plus a view. We put a reducer for storages in front
 of torch's, so slices and views of a batch travel as the batch does:
 
-- A storage in a slab goes as a ticket, with no copy. csrc/core/slab.h has that protocol.
+- A storage in a slab goes as a ticket, with no copy. csrc/core/memory/slab.h has that protocol.
 - A small one goes by value, and so holds no buffer and no descriptor when the user keeps it.
 - Any other goes torch's way, which copies it to shared memory. That includes a batch which the
   consumer sends on to a third process.
@@ -64,7 +64,7 @@ def _rebuild(payload: _Payload, pin: bool, report: usage.Report) -> torch.Untype
     if isinstance(payload, bytes):
         return _core.from_bytes(payload, target).untyped_storage()
     data = _receive(payload)
-    if pin or _core.inbox_stats()["buffers"] > MOST_MAPPINGS:
+    if pin or _core.mapping_stats()["buffers"] > MOST_MAPPINGS:
         data = _core.copy_array(data, target)
     return data.untyped_storage()
 

@@ -74,7 +74,7 @@ def stats() -> Stats:
         ``fallbacks`` maps each reason for leaving a field to torch to the number of such fields.
     """
     _core.forget_dead_workers()
-    total = Counter(_core.inbox_stats())
+    total = Counter(_core.mapping_stats())
     total.update(_core.pool_stats(False))
     total.update(_core.pool_stats(True))
     with _counters.lock:

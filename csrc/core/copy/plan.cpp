@@ -1,4 +1,4 @@
-#include "core/plan.h"
+#include "core/copy/plan.h"
 
 #include <algorithm>
 #include <cstdlib>

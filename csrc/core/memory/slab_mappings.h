@@ -9,37 +9,38 @@
 #include <utility>
 #include <vector>
 
-#include "core/slab.h"
+#include "core/memory/slab.h"
 
 namespace fastcollate {
 
-struct InboxStats {
+struct MappingStats {
   uint64_t mapped = 0;  // slabs mapped so far
   uint64_t slabs = 0, bytes_in_use = 0, bytes_idle = 0;
 };
 
-class Inbox {
+class SlabMappings {
  public:
   struct Mapping {
-    Mapping(Inbox& inbox, const Ticket& ticket);
+    Mapping(SlabMappings& owner, const Ticket& ticket);
     Mapping(const Mapping&) = delete;
     ~Mapping();
 
     SlabHeader& header() const { return *reinterpret_cast<SlabHeader*>(data + capacity); }
 
-    Inbox& inbox;
+    SlabMappings& owner;
     const platform::FileAddress file;
     const uint64_t token;
     const size_t capacity;
     char* const data;
-    size_t receipts = 0;    // under the inbox's mutex, as is `orphaned`
+    size_t receipts = 0;    // under the owner's mutex, as is `orphaned`
     bool orphaned = false;  // its worker has died, or this process is a forked child
   };
   struct Release {
     int64_t pid;  // a forked child that drops an inherited receipt must not release the parent's
-    void operator()(Mapping* mapping) const { mapping->inbox.release(*mapping, pid); }
+    void operator()(Mapping* mapping) const { mapping->owner.release(*mapping, pid); }
   };
-  // While it lives, the slab is not reused. May end on any thread. The inbox must outlive it.
+  // While it lives, the slab is not reused. May end on any thread. The SlabMappings must outlive
+  // it.
   using Receipt = std::unique_ptr<Mapping, Release>;
 
   // Throws std::system_error if the worker is gone, std::runtime_error for a ticket used before.
@@ -49,7 +50,7 @@ class Inbox {
   void forget_dead();
   // Unmaps every slab that has no receipt.
   void free_idle();
-  InboxStats stats();
+  MappingStats stats();
 
   // For pthread_atfork. Slabs with a receipt are retired: the child may read them for ever.
   void before_fork();

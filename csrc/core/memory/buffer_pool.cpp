@@ -1,10 +1,10 @@
-#include "core/buffer_pool.h"
+#include "core/memory/buffer_pool.h"
 
 #include <algorithm>
 #include <new>
 #include <utility>
 
-#include "core/platform.h"
+#include "core/platform/platform.h"
 
 namespace fastcollate {
 namespace {

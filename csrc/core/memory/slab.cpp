@@ -1,9 +1,9 @@
-#include "core/slab.h"
+#include "core/memory/slab.h"
 
 #include <chrono>
 #include <new>
 
-#include "core/private_buffer.h"
+#include "core/memory/private_buffer.h"
 
 namespace fastcollate {
 namespace {

@@ -1,4 +1,4 @@
-#include "core/thread_pool.h"
+#include "core/copy/thread_pool.h"
 
 #include <algorithm>
 #include <atomic>
@@ -8,7 +8,7 @@
 #include <thread>
 #include <vector>
 
-#include "core/platform.h"
+#include "core/platform/platform.h"
 
 namespace fastcollate {
 namespace {

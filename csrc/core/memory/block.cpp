@@ -1,4 +1,4 @@
-#include "core/block.h"
+#include "core/memory/block.h"
 
 #include <algorithm>
 #include <map>
@@ -8,9 +8,9 @@
 #include <system_error>
 #include <utility>
 
-#include "core/kernels.h"
-#include "core/platform.h"
-#include "core/private_buffer.h"
+#include "core/kernels/kernels.h"
+#include "core/memory/private_buffer.h"
+#include "core/platform/platform.h"
 
 namespace fastcollate {
 namespace {
@@ -20,7 +20,7 @@ constexpr size_t kMostKeptSlabs = 256;
 struct Memory {
   BufferPool private_pool{make_private_buffer};
   BufferPool shared_pool{Slab::make};
-  Inbox inbox;
+  SlabMappings mappings;
 
   std::mutex listing_mutex;
   std::map<const char*, Block*> listing;  // the shared blocks, by address
@@ -31,18 +31,18 @@ Memory& memory = *[] {
       [] {
         memory.private_pool.before_fork();
         memory.shared_pool.before_fork();
-        memory.inbox.before_fork();
+        memory.mappings.before_fork();
         memory.listing_mutex.lock();
       },
       [] {
         memory.listing_mutex.unlock();
-        memory.inbox.after_fork_in_parent();
+        memory.mappings.after_fork_in_parent();
         memory.shared_pool.after_fork_in_parent();
         memory.private_pool.after_fork_in_parent();
       },
       [] {
         memory.listing_mutex.unlock();
-        memory.inbox.after_fork_in_child();
+        memory.mappings.after_fork_in_child();
         memory.shared_pool.after_fork_in_child();
         memory.private_pool.after_fork_in_child();
       });
@@ -72,7 +72,7 @@ BufferPool& pool_for(Place place) {
   return place == Place::kShared ? memory.shared_pool : memory.private_pool;
 }
 
-Inbox& inbox() { return memory.inbox; }
+SlabMappings& slab_mappings() { return memory.mappings; }
 
 void set_memory_limit(size_t bytes) {
   memory.private_pool.set_limits(bytes, SIZE_MAX);
@@ -82,7 +82,7 @@ void set_memory_limit(size_t bytes) {
 void free_idle_memory() {
   memory.private_pool.free_idle();
   memory.shared_pool.free_idle();
-  memory.inbox.free_idle();
+  memory.mappings.free_idle();
 }
 
 std::unique_ptr<Block> Block::of(BufferPool::Lease lease, size_t bytes, Place place) {
@@ -113,7 +113,7 @@ std::unique_ptr<Block> Block::receive(const Ticket& ticket, size_t offset, size_
   if (offset > ticket.capacity || bytes > ticket.capacity - offset) {
     throw std::runtime_error("the range lies outside the worker's buffer");
   }
-  Inbox::Receipt receipt = memory.inbox.receive(ticket);
+  SlabMappings::Receipt receipt = memory.mappings.receive(ticket);
   std::unique_ptr<Block> block(new Block(bytes));
   block->data_ = receipt->data + offset;
   block->receipt_ = std::move(receipt);

@@ -1,4 +1,4 @@
-#include "core/alias.h"
+#include "core/memory/alias.h"
 
 namespace fastcollate {
 

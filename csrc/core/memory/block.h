@@ -6,9 +6,9 @@
 #include <memory>
 #include <optional>
 
-#include "core/buffer_pool.h"
-#include "core/inbox.h"
-#include "core/slab.h"
+#include "core/memory/buffer_pool.h"
+#include "core/memory/slab.h"
+#include "core/memory/slab_mappings.h"
 
 namespace fastcollate {
 
@@ -20,9 +20,9 @@ enum class Place {
   kShared,  // in a worker: a slab, or private memory that is sent by value
 };
 
-// The process's pools and inbox. They are never destroyed, and they see to forks themselves.
+// The process's pools and mappings. They are never destroyed, and they see to forks themselves.
 BufferPool& pool_for(Place place);
-Inbox& inbox();
+SlabMappings& slab_mappings();
 void set_memory_limit(size_t bytes);
 void free_idle_memory();
 
@@ -45,7 +45,7 @@ class Block {
   static std::unique_ptr<Block> reuse(size_t bytes, Place place);
   // Throws std::bad_alloc.
   static std::unique_ptr<Block> allocate(size_t bytes, Place place, int threads);
-  // Throws as Inbox::receive.
+  // Throws as SlabMappings::receive.
   static std::unique_ptr<Block> receive(const Ticket& ticket, size_t offset, size_t bytes);
 
   // Looks the range up among the shared blocks. The caller must keep it alive.
@@ -77,7 +77,7 @@ class Block {
   char* data_ = nullptr;  // from the heap unless there is a lease or a receipt
   const size_t size_;
   BufferPool::Lease lease_;
-  Inbox::Receipt receipt_{nullptr, Inbox::Release{0}};
+  SlabMappings::Receipt receipt_{nullptr, SlabMappings::Release{0}};
   bool listed_ = false;
   bool departed_ = false;  // under the listing's lock
 };

@@ -23,8 +23,8 @@
 #include <cstdint>
 #include <memory>
 
-#include "core/buffer_pool.h"
-#include "core/platform.h"
+#include "core/memory/buffer_pool.h"
+#include "core/platform/platform.h"
 
 namespace fastcollate {
 

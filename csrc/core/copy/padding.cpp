@@ -1,4 +1,4 @@
-#include "core/padding.h"
+#include "core/copy/padding.h"
 
 #include <algorithm>
 #include <cstring>

@@ -1,4 +1,4 @@
-#include "core/conversion.h"
+#include "core/copy/conversion.h"
 
 #include <algorithm>
 #include <atomic>

@@ -3,7 +3,7 @@
 
 #include <cstddef>
 
-#include "core/plan.h"
+#include "core/copy/plan.h"
 
 namespace fastcollate {
 

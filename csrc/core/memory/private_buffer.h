@@ -4,7 +4,7 @@
 #include <cstddef>
 #include <memory>
 
-#include "core/buffer_pool.h"
+#include "core/memory/buffer_pool.h"
 
 namespace fastcollate {
 

@@ -1,11 +1,11 @@
-#include "core/private_buffer.h"
+#include "core/memory/private_buffer.h"
 
 #include <algorithm>
 #include <new>
 
-#include "core/kernels.h"
-#include "core/platform.h"
-#include "core/thread_pool.h"
+#include "core/copy/thread_pool.h"
+#include "core/kernels/kernels.h"
+#include "core/platform/platform.h"
 
 namespace fastcollate {
 namespace {

@@ -1,4 +1,4 @@
-#include "core/inbox.h"
+#include "core/memory/slab_mappings.h"
 
 #include <stdexcept>
 
@@ -6,7 +6,7 @@ namespace fastcollate {
 namespace {
 
 // Whether no further ticket for the slab is to be expected.
-bool finished(const Inbox::Mapping& mapping) {
+bool finished(const SlabMappings::Mapping& mapping) {
   const SlabHeader& header = mapping.header();
   return mapping.orphaned || header.closed || (header.retired && header.holders == 0);
 }
@@ -21,16 +21,16 @@ bool redeem(SlabHeader& header, const Ticket& ticket) {
 
 }  // namespace
 
-Inbox::Mapping::Mapping(Inbox& inbox, const Ticket& ticket)
-    : inbox(inbox),
+SlabMappings::Mapping::Mapping(SlabMappings& owner, const Ticket& ticket)
+    : owner(owner),
       file(ticket.file),
       token(ticket.token),
       capacity(ticket.capacity),
       data(platform::open_shared(file, SlabHeader::file_size(capacity))) {}
 
-Inbox::Mapping::~Mapping() { platform::unmap(data, SlabHeader::file_size(capacity)); }
+SlabMappings::Mapping::~Mapping() { platform::unmap(data, SlabHeader::file_size(capacity)); }
 
-Inbox::Receipt Inbox::receive(const Ticket& ticket) {
+SlabMappings::Receipt SlabMappings::receive(const Ticket& ticket) {
   Doomed doomed;
   const std::lock_guard lock(mutex_);
   const Key key{ticket.file.pid, ticket.token};
@@ -53,7 +53,7 @@ Inbox::Receipt Inbox::receive(const Ticket& ticket) {
   return Receipt(&mapping, Release{platform::process_id()});
 }
 
-void Inbox::release(Mapping& mapping, int64_t pid) {
+void SlabMappings::release(Mapping& mapping, int64_t pid) {
   decltype(mappings_)::node_type doomed;
   const std::lock_guard lock(mutex_);
   if (pid == platform::process_id()) --mapping.header().holders;
@@ -62,38 +62,38 @@ void Inbox::release(Mapping& mapping, int64_t pid) {
   }
 }
 
-void Inbox::forget_dead() {
+void SlabMappings::forget_dead() {
   Doomed doomed;
   const std::lock_guard lock(mutex_);
   mark_orphans();
   sweep(doomed, false);
 }
 
-void Inbox::free_idle() {
+void SlabMappings::free_idle() {
   Doomed doomed;
   const std::lock_guard lock(mutex_);
   sweep(doomed, true);
 }
 
-InboxStats Inbox::stats() {
+MappingStats SlabMappings::stats() {
   const std::lock_guard lock(mutex_);
-  InboxStats stats{mapped_, mappings_.size(), 0, 0};
+  MappingStats stats{mapped_, mappings_.size(), 0, 0};
   for (const auto& [key, mapping] : mappings_) {
     (mapping->receipts ? stats.bytes_in_use : stats.bytes_idle) += mapping->capacity;
   }
   return stats;
 }
 
-void Inbox::before_fork() {
+void SlabMappings::before_fork() {
   mutex_.lock();
   for (const auto& [key, mapping] : mappings_) {
     if (mapping->receipts) mapping->header().retired = true;
   }
 }
 
-void Inbox::after_fork_in_parent() { mutex_.unlock(); }
+void SlabMappings::after_fork_in_parent() { mutex_.unlock(); }
 
-void Inbox::after_fork_in_child() {
+void SlabMappings::after_fork_in_child() {
   for (const auto& [key, mapping] : mappings_) mapping->orphaned = true;
   Doomed doomed;
   sweep(doomed, false);
@@ -101,13 +101,13 @@ void Inbox::after_fork_in_child() {
   mutex_.unlock();
 }
 
-void Inbox::mark_orphans() {
+void SlabMappings::mark_orphans() {
   for (const auto& [key, mapping] : mappings_) {
     if (!finished(*mapping) && !platform::is_open(mapping->file)) mapping->orphaned = true;
   }
 }
 
-void Inbox::sweep(Doomed& doomed, bool all_idle) {
+void SlabMappings::sweep(Doomed& doomed, bool all_idle) {
   for (auto it = mappings_.begin(); it != mappings_.end();) {
     if (it->second->receipts == 0 && (all_idle || finished(*it->second))) {
       doomed.push_back(std::move(it->second));

@@ -9,7 +9,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "core/kernels.h"
+#include "core/kernels/kernels.h"
 
 namespace fastcollate {
 

@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "core/plan.h"
+#include "core/copy/plan.h"
 
 namespace fastcollate {
 

@@ -2,7 +2,7 @@
 
 Every batch that is held is checked against the checksum that it had on arrival.
 
-    python tests/stress.py --batches 100000 --seed 0
+    python tests/helpers/stress.py --batches 100000 --seed 0
 """
 
 import argparse

@@ -1,11 +1,11 @@
-#include "core/engine.h"
+#include "core/copy/engine.h"
 
 #include <algorithm>
 #include <cstring>
 
-#include "core/dispatch.h"
-#include "core/platform.h"
-#include "core/thread_pool.h"
+#include "core/copy/thread_pool.h"
+#include "core/kernels/dispatch.h"
+#include "core/platform/platform.h"
 
 namespace fastcollate {
 namespace {

@@ -4,7 +4,7 @@
 #include <string_view>
 #include <vector>
 
-#include "core/kernels.h"
+#include "core/kernels/kernels.h"
 
 namespace fastcollate {
 

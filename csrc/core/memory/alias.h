@@ -8,7 +8,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "core/slab.h"
+#include "core/memory/slab.h"
 
 namespace fastcollate {
 

@@ -1,4 +1,4 @@
-#include "core/dispatch.h"
+#include "core/kernels/dispatch.h"
 
 #include <atomic>
 #include <stdexcept>
