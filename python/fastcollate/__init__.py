@@ -1,15 +1,16 @@
 """PyTorch batches assembled at memory bandwidth, in reused buffers."""
 
+from . import _stored_names as _stored_names
 from ._collate.api import Collate, pad, stack
 from ._collate.rules.base import Keep
 from ._collate.rules.concat import Concat, Packed
 from ._collate.rules.pad import Pad, Padded
 from ._collate.rules.stack import Stack
+from ._dataloader import DataLoader
 from ._datasets.array import ArrayDataset
 from ._datasets.batch import BatchDataset
 from ._datasets.row import RowDataset
 from ._errors import CollateError
-from ._loader.api import DataLoader
 from ._memory.settings import configure
 from ._memory.usage import empty_cache, stats
 from ._tuning.api import tune

@@ -49,7 +49,7 @@ class Event:
 
 
 class SimulatedDevice(FakeCuda):
-    """The seam and its lane in one."""
+    """The seam and its stream in one."""
 
     def __init__(self):
         super().__init__(available=True)
@@ -67,7 +67,7 @@ class SimulatedDevice(FakeCuda):
     def capturing(self):
         return self.is_capturing
 
-    def lane(self, device):
+    def copy_stream(self, device):
         return self
 
     def start_copy(self, tensor):

@@ -134,7 +134,7 @@ def loader(dataset=None, **options):
 
 
 MODES = {
-    "unaided": {},
+    "inline": {},
     "processes": {"num_workers": 2},
     "threads": {"num_workers": 2, "worker_method": "thread"},
     "split": {"num_workers": 3, "split_batches": True},

@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import IterableDataset
 
 from fastcollate import CollateError, stack
-from fastcollate._memory import transport
+from fastcollate._ipc import transport
 from support import Counts, Forked, Numbered, intact, linux_only, loader, slab_mappings
 
 pytestmark = linux_only

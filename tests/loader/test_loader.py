@@ -16,8 +16,7 @@ from torch.utils import data as stock
 from torch.utils.data.datapipes.iter import IterableWrapper
 
 import fastcollate
-from fastcollate import CollateError, DataLoader
-from fastcollate._loader import api
+from fastcollate import CollateError, DataLoader, _dataloader
 from support import (
     MODES,
     Numbered,
@@ -31,7 +30,7 @@ from support import (
 )
 
 Pair = collections.namedtuple("Pair", "array name")
-unordered = pytest.mark.skipif(not api._TORCH_HAS_IN_ORDER, reason="needs torch 2.6")
+unordered = pytest.mark.skipif(not _dataloader._TORCH_HAS_IN_ORDER, reason="needs torch 2.6")
 
 
 class Nested(Numbered):
@@ -190,7 +189,7 @@ def test_out_of_order_does_not_wait_for_a_slow_sample(mode):
     assert sorted(order) == list(range(50))
 
 
-@modes("unaided", "threads", "split", "split-threads")
+@modes("inline", "threads", "split", "split-threads")
 @pytest.mark.filterwarnings("ignore:.*pin_memory.*accelerator")
 def test_pin_memory(mode, fake_cuda):
     batches = list(DataLoader(Numbered(24), 8, pin_memory=True, **mode))
@@ -237,7 +236,7 @@ def test_conflicts_are_refused_at_construction(options, reason):
 
 @linux_only
 def test_one_warning_when_start_up_dominates(monkeypatch):
-    monkeypatch.setattr(api, "_STALL_SECONDS", 0.1)
+    monkeypatch.setattr(_dataloader, "_STALL_SECONDS", 0.1)
     options = {"num_workers": 1, "multiprocessing_context": "spawn"}
     source = DataLoader(range(2), **options)
     list(source)
@@ -249,7 +248,7 @@ def test_one_warning_when_start_up_dominates(monkeypatch):
 
 @linux_only
 def test_no_warning_when_loading_dominates(monkeypatch):
-    monkeypatch.setattr(api, "_STALL_SECONDS", 0)
+    monkeypatch.setattr(_dataloader, "_STALL_SECONDS", 0)
     source = DataLoader(SlowStart(2), num_workers=1, multiprocessing_context="fork")
     assert len(list(source)) == len(list(source)) == 2
 

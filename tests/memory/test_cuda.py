@@ -64,8 +64,8 @@ def test_loader_delivers_to_a_busy_device(mode):
 
 
 def test_failed_registration_leaves_no_error_behind():
-    lane, memory = cuda.backend.lane(torch.device("cuda")), torch.ones(1 << 20)
-    assert lane.register(memory)
-    assert not lane.register(memory)
-    lane.unregister(memory)
+    stream, memory = cuda.backend.copy_stream(torch.device("cuda")), torch.ones(1 << 20)
+    assert stream.register(memory)
+    assert not stream.register(memory)
+    stream.unregister(memory)
     assert torch.ones(3, device="cuda").sum().item() == 3

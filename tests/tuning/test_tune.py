@@ -19,7 +19,7 @@ from fastcollate import CollateError, DataLoader, _system, tune
 from fastcollate._cli import main
 from fastcollate._tuning import auto, isolation, trial
 from fastcollate._tuning.cost import Cost
-from fastcollate._tuning.subject import Subject
+from fastcollate._tuning.under_test import LoaderUnderTest
 from support import MODES, Numbered, NumberedStream, assert_same, helpers, intact, linux_only, modes
 
 LINES = None
@@ -34,13 +34,13 @@ def machine(monkeypatch):
             self.cpus, self.compute, self.wait, self.startup = 8, 0.1, 0.0, 0.01
             self.serial, self.nbytes, self.tried = 0.001, 1000, []
 
-        def run(self, subject, settings, *_):
+        def run(self, tested, settings, *_):
             self.tried.append(settings)
             count, cost = settings.workers, self.compute + self.wait
             cores = 1 if settings.method == "thread" else self.cpus
             pace = max(cost / count, self.compute / cores, self.serial) if count else cost
             startup = count * self.startup * (settings.method != "thread")
-            busy = pace * (subject.batches or 100)
+            busy = pace * (tested.batches or 100)
             return trial.Timing(startup, pace, busy + startup, busy + startup / 10, 0, 0)
 
         def cost(self, _):
@@ -49,7 +49,7 @@ def machine(monkeypatch):
 
     model = Machine()
     monkeypatch.setattr(trial, "run", model.run)
-    monkeypatch.setattr(Subject, "measure", model.cost)
+    monkeypatch.setattr(LoaderUnderTest, "measure", model.cost)
     monkeypatch.setattr(_system, "cpu_count", lambda: model.cpus)
     return model
 
@@ -232,7 +232,7 @@ def test_one_shot_iterator_is_not_eaten(make):
     assert torch.cat(list(source)).tolist() == list(range(9))
 
 
-@modes("unaided", "split", "threads")
+@modes("inline", "split", "threads")
 def test_report_of_real_trials(mode, capsys):
     report = tune(DataLoader(Noisy(), 16, **mode), seconds=2)
     printed, progress = capsys.readouterr()

@@ -50,10 +50,10 @@ def in_place(dataset: Any, *, workers: int = 0, threads: int = 1, **options: Any
 
 
 def _made(name: str, size: int, batches: int, workers: int, goals: tuple[Goal, ...]) -> Workload:
-    crew = f"{workers} persistent workers" if workers else "no workers"
+    kind = f"{workers} persistent workers" if workers else "no workers"
     return Workload(
         name,
-        f"BatchDataset, {crew}, {{n}} x {FEATURES} float32 made in __getitem__",
+        f"BatchDataset, {kind}, {{n}} x {FEATURES} float32 made in __getitem__",
         size,
         FEATURE_BYTES,
         partial(Made, FEATURES, batches),

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.utils import data as stock
 
-from .._loader.api import DataLoader
+from .._dataloader import DataLoader
 from .datasets import FEATURE_BYTES, FEATURES, Made
 from .stacking import IMAGE, Resident
 from .workload import OURS, START_METHOD, TORCH, Goal, Trial, Workload, epoch, nbytes, tensors

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.utils.data import Dataset
 
-from .._loader.api import DataLoader
+from .._dataloader import DataLoader
 from .._tuning.api import measure
 from .datasets import Made
 from .stacking import IMAGE, Resident

@@ -13,10 +13,9 @@ from .._errors import (
     MissingKeyError,
     add_context,
 )
-from . import arrays, containers
+from . import arrays, containers, lists
 from .field import Column, Field, is_image, type_name
 from .prefilled import Slot, Tree, restore
-from .rules import lists
 from .rules.base import ArrayRule, Keep
 from .rules.stack import Stack
 from .walk import Walk, handler_for

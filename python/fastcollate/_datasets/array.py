@@ -11,8 +11,8 @@ from .._errors import ArgumentError, ArgumentTypeError
 from . import indices as index_tools
 from . import memmap
 from .base import InPlaceDataset
-from .crew import Crew
 from .gather import Arrays, Selection, gather
+from .row_threads import RowThreadPool
 
 
 def _each(arrays: Arrays, function: Callable[[Any], Any]) -> Any:
@@ -58,7 +58,7 @@ class ArrayDataset(InPlaceDataset):
         row = index_tools.one(index, len(self))
         return _each(self.arrays, lambda array: array[row])
 
-    def _samples(self, indices: Any, crew: Crew) -> Any:
+    def _samples(self, indices: Any, crew: RowThreadPool) -> Any:
         return gather(Selection([self.arrays], None, index_tools.many(indices, len(self))))
 
     def __getstate__(self) -> dict[str, Any]:

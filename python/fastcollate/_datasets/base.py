@@ -12,13 +12,13 @@ from .._collate.walk import Walk
 from .._memory import placement
 from . import indices as index_tools
 from .copying import load_and_copy
-from .crew import Crew
+from .row_threads import RowThreadPool
 
 
 class InPlaceDataset(Dataset[Any]):
     """An integer index gives a sample, and a list of them the finished batch."""
 
-    _crew = Crew(1)
+    _crew = RowThreadPool(1)
     _reloaded = False  # a collate function has written to the batch and then read the samples
 
     def __len__(self) -> int:
@@ -27,7 +27,7 @@ class InPlaceDataset(Dataset[Any]):
     def _sample(self, index: Any) -> Any:
         raise NotImplementedError
 
-    def _samples(self, indices: Any, crew: Crew) -> Any:
+    def _samples(self, indices: Any, crew: RowThreadPool) -> Any:
         """A `Hollow`, or the samples."""
         raise NotImplementedError
 
@@ -53,7 +53,7 @@ class InPlaceDataset(Dataset[Any]):
         self._reloaded = True
         return self.__getitems__(indices)
 
-    def _load(self, indices: Any, crew: Crew) -> Any:
+    def _load(self, indices: Any, crew: RowThreadPool) -> Any:
         if not len(indices):
             return []
         if type(self).__getitem__ is not InPlaceDataset.__getitem__:  # such as to add a transform

@@ -13,8 +13,8 @@ from . import indices as index_tools
 from .array import ArrayDataset
 from .base import InPlaceDataset, inherits
 from .copying import load, load_and_copy
-from .crew import Crew
 from .gather import Selection, gather
+from .row_threads import RowThreadPool
 
 _LOADING = "__getitem__", "__getitems__"
 
@@ -79,7 +79,7 @@ class BatchDataset(InPlaceDataset):
                 f"expected a map-style dataset, got {type_name(dataset)}. "
                 "For an iterable one, use collate_fn=fastcollate.stack alone."
             )
-        vars(self)["_crew"] = Crew(threads_argument(threads))
+        vars(self)["_crew"] = RowThreadPool(threads_argument(threads))
         self._wrap(dataset)
 
     def _wrap(self, dataset: Any) -> None:
@@ -118,7 +118,7 @@ class BatchDataset(InPlaceDataset):
     def _sample(self, index: Any) -> Any:
         return load(self.dataset, index)
 
-    def _samples(self, indices: Any, crew: Crew) -> Any:
+    def _samples(self, indices: Any, crew: RowThreadPool) -> Any:
         dataset = self.dataset
         while inherits(dataset, Subset, *_LOADING):
             dataset, indices = dataset.dataset, _through_subset(dataset, indices)
@@ -139,7 +139,7 @@ class BatchDataset(InPlaceDataset):
             raise
 
 
-def beneath_wrappers(dataset: Any, indices: Any) -> tuple[Any, Any, Crew]:
+def beneath_wrappers(dataset: Any, indices: Any) -> tuple[Any, Any, RowThreadPool]:
     """The dataset inside any `Subset` and `BatchDataset`, its indices, and who is to load them."""
     crew = InPlaceDataset._crew
     while True:

@@ -11,8 +11,8 @@ from .._collate.prefilled import Hollow, Slot, Tree, edited, getter, restore
 from .._errors import add_context
 from .._memory import placement
 from . import indices as index_tools
-from .crew import Crew
 from .layout import Layout, RowLayout, agreed, has_keys
+from .row_threads import RowThreadPool
 
 
 class _MismatchError(Exception):
@@ -113,7 +113,7 @@ def load(dataset: Any, index: Any) -> Any:
         raise
 
 
-def load_and_copy(dataset: Any, indices: list[Any], crew: Crew) -> Hollow | list[Any]:
+def load_and_copy(dataset: Any, indices: list[Any], crew: RowThreadPool) -> Hollow | list[Any]:
     builder = _Builder(len(indices))
     try:
         crew.run(len(indices), lambda row: builder.add(row, load(dataset, indices[row])))

@@ -15,8 +15,8 @@ from .._errors import (
 from .._memory import placement
 from . import indices as index_tools
 from .base import InPlaceDataset
-from .crew import Crew
-from .views import RowBatch, describe
+from .row_threads import RowThreadPool
+from .row_writer import RowBatch, describe
 
 # Bytes to look for after `fill`. Data can match one by chance, but hardly all of them in turn.
 _MARKS = (0xA5, 0x5A, 0xC3, 0x3C, 0x96, 0x69)
@@ -54,7 +54,7 @@ class RowDataset(InPlaceDataset):
         self.__load(index, batch, 0)
         return restore(batch.hollow, batch.tree, 0)
 
-    def _samples(self, indices: Any, crew: Crew) -> Any:
+    def _samples(self, indices: Any, crew: RowThreadPool) -> Any:
         numbers = index_tools.many(indices, len(self)).tolist()
         batch = RowBatch(self.__described, len(numbers), placement.choose())
         crew.run(len(numbers), lambda row: self.__load(numbers[row], batch, row))

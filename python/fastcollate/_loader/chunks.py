@@ -17,9 +17,9 @@ from typing import Any, NamedTuple
 from torch._utils import ExceptionWrapper
 
 from .. import _core
+from .._ipc import sample_pickler
 from .._memory import cuda
-from . import wire
-from .plan import Plan
+from .config import Plan
 from .scheduler import Scheduler
 from .source import END, Failure
 from .workers import launcher
@@ -29,7 +29,7 @@ MOST_BYTES = 256 << 10
 MOST_SECONDS = 0.02
 
 
-class _Report(NamedTuple):
+class _TaskEnd(NamedTuple):
     """Follows the last item of a task."""
 
     items: int
@@ -38,8 +38,8 @@ class _Report(NamedTuple):
 
 
 class _Chunk:
-    def __init__(self, packed: list[Any], report: _Report | None) -> None:
-        self.items, self.report = list(map(_unpack, packed)), report
+    def __init__(self, packed: list[Any], end: _TaskEnd | None) -> None:
+        self.items, self.end = list(map(_unpack, packed)), end
 
     def pin_memory(self) -> "_Chunk":
         """Torch's pin thread calls this."""
@@ -48,19 +48,19 @@ class _Chunk:
 
 
 def _unpack(packed: Any) -> Any:
-    return Failure(packed) if type(packed) is ExceptionWrapper else wire.unpack(packed)
+    return Failure(packed) if type(packed) is ExceptionWrapper else sample_pickler.unpack(packed)
 
 
 class _Outbox:
     """Pickles as a `_Chunk` of what it holds at that moment, and is then empty."""
 
-    def __init__(self, items: deque[Any], report: _Report | None = None) -> None:
-        self.items, self.report = items, report
+    def __init__(self, items: deque[Any], end: _TaskEnd | None = None) -> None:
+        self.items, self.end = items, end
         self.posted = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         self.posted = False  # first, so that an item which comes too late is posted anew
-        return _Chunk, ([self.items.popleft() for _ in range(len(self.items))], self.report)
+        return _Chunk, ([self.items.popleft() for _ in range(len(self.items))], self.end)
 
 
 class _Produce:
@@ -75,12 +75,12 @@ class _Produce:
         if key[0] != self._epoch:
             self._stream = iter(self._dataset) if self._is_iterable else None
             self._backlog: deque[Any] = deque()
-            self._packer = wire.Packer(_core.SMALL_BYTES, spares_batches=True)
+            self._packer = sample_pickler.Packer(_core.SMALL_BYTES, spares_batches=True)
             self._epoch, self._ended = key[0], False
         self._backlog.extend(indices)
         outbox = _Outbox(deque())
         count = self._fill(outbox, key)
-        return _Outbox(outbox.items, _Report(count, len(self._backlog), self._ended))
+        return _Outbox(outbox.items, _TaskEnd(count, len(self._backlog), self._ended))
 
     def _fill(self, outbox: _Outbox, key: tuple[int, int]) -> int:
         stream, backlog, pack, convert = (
@@ -113,12 +113,12 @@ class _Produce:
         return count
 
 
-class _Lane:
+class _WorkerState:
     """The consumer's account of one worker."""
 
     def __init__(self, worker: int) -> None:
         self.worker = worker
-        self.arrived: deque[Any] = deque()  # items, and a _Report after those of each task
+        self.arrived: deque[Any] = deque()  # items, and a _TaskEnd after those of each task
         self.dealt: deque[Any] = deque()  # its indices that have not been sent
         self.owed = 0  # its indices whose items have not been consumed
         self.ended = False
@@ -126,70 +126,70 @@ class _Lane:
 
 class Chunked(Scheduler):
     def __init__(self, plan: Plan) -> None:
-        self._lanes: list[_Lane] = []
-        self._turns: deque[_Lane] = deque()
+        self._states: list[_WorkerState] = []
+        self._turns: deque[_WorkerState] = deque()
         self._is_iterable = plan.is_iterable
         super().__init__(_Produce(plan), plan)
 
     def _begin(self, indices: Iterator[Any]) -> None:
         self._indices: Iterator[Any] | None = None if self._is_iterable else indices
-        self._lanes = [_Lane(worker) for worker in range(self.plan.num_workers)]
-        self._turns = deque(self._lanes)
-        for lane in self._lanes * self.plan.depth:
-            self._ask(lane, 1)
+        self._states = [_WorkerState(worker) for worker in range(self.plan.num_workers)]
+        self._turns = deque(self._states)
+        for state in self._states * self.plan.depth:
+            self._ask(state, 1)
 
     def _abandon(self) -> None:
-        self._lanes, self._turns = [], deque()
+        self._states, self._turns = [], deque()
 
-    def _deal(self, wanting: _Lane) -> None:
+    def _deal(self, wanting: _WorkerState) -> None:
         """In order, index i goes to worker i modulo their number, and so meets torch's seed."""
         assert self._indices is not None
-        for lane in self._lanes if self.plan.in_order else [wanting]:
+        for state in self._states if self.plan.in_order else [wanting]:
             if (index := next(self._indices, END)) is END:
                 self._indices = None
                 return
-            lane.dealt.append(index)
-            lane.owed += 1
+            state.dealt.append(index)
+            state.owed += 1
 
-    def _ask(self, lane: _Lane, count: int) -> None:
-        while self._indices is not None and len(lane.dealt) < count:
-            self._deal(lane)
-        if self._is_iterable or lane.owed:
-            indices = [lane.dealt.popleft() for _ in range(min(count, len(lane.dealt)))]
-            self._send(lane.worker, lane.worker, ((self._epoch, lane.worker), indices))
+    def _ask(self, state: _WorkerState, count: int) -> None:
+        while self._indices is not None and len(state.dealt) < count:
+            self._deal(state)
+        if self._is_iterable or state.owed:
+            indices = [state.dealt.popleft() for _ in range(min(count, len(state.dealt)))]
+            self._send(state.worker, state.worker, ((self._epoch, state.worker), indices))
 
-    def _settle(self, lane: _Lane) -> None:
+    def _settle(self, state: _WorkerState) -> None:
         """Sends a new task for each one whose items have all been consumed."""
-        while lane.arrived and type(lane.arrived[0]) is _Report:
-            items, backlog, ended = lane.arrived.popleft()
-            lane.ended = lane.ended or ended
-            if not lane.ended:
+        while state.arrived and type(state.arrived[0]) is _TaskEnd:
+            items, backlog, ended = state.arrived.popleft()
+            state.ended = state.ended or ended
+            if not state.ended:
                 grown = min(max(1, 2 * items), MOST_ITEMS)
-                self._ask(lane, max(0, items - backlog) if backlog else grown)
-        if not self._is_iterable and self._indices is None and not lane.owed:
-            lane.ended = True
+                self._ask(state, max(0, items - backlog) if backlog else grown)
+        if not self._is_iterable and self._indices is None and not state.owed:
+            state.ended = True
 
     def _wait(self) -> None:
         worker, chunk = self._receive()
         if type(chunk) is Failure:  # not one item's, so the worker's place in the order is lost
             chunk.throw()
-        lane = self._lanes[worker]
-        lane.arrived.extend(chunk.items)
-        if chunk.report is not None:
-            lane.arrived.append(chunk.report)
+        state = self._states[worker]
+        state.arrived.extend(chunk.items)
+        if chunk.end is not None:
+            state.arrived.append(chunk.end)
 
     def take(self) -> Any:
         turns, idle = self._turns, 0
         while turns:
-            lane = turns[0]
-            self._settle(lane)
-            if lane.ended:
+            state = turns[0]
+            self._settle(state)
+            if state.ended:
                 turns.popleft()
                 idle = 0
-            elif lane.arrived:
-                item = lane.arrived.popleft()
-                lane.owed -= 1
-                self._settle(lane)
+            elif state.arrived:
+                item = state.arrived.popleft()
+                state.owed -= 1
+                self._settle(state)
                 turns.rotate(-1)
                 return item
             elif self.plan.in_order or (idle := idle + 1) > len(turns):

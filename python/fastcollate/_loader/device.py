@@ -74,9 +74,9 @@ class _Broken(NamedTuple):
 
 class _Copier:
     def __init__(self, device: torch.device) -> None:
-        self.lane = cuda.backend.lane(device)
+        self.stream = cuda.backend.copy_stream(device)
         self.pid, self.thread = os.getpid(), threading.get_ident()
-        self._registry = Registry(self.lane)
+        self._registry = Registry(self.stream)
         self._in_flight: deque[tuple[cuda.Event, list[Any]]] = deque()  # and the memory they read
         self._batches = 0
 
@@ -91,15 +91,15 @@ class _Copier:
         def move(value: Any) -> Any:
             plain = type(value) is torch.Tensor and _tensors.describe(value) and value.numel()
             if not plain:
-                return self.lane.move(value)
+                return self.stream.move(value)
             held.extend((value, source := self._readable(value)))
-            copies.append(self.lane.start_copy(source))
+            copies.append(self.stream.start_copy(source))
             return copies[-1]
 
         try:
             batch = map_movable(batch, move)
         finally:  # copies may have begun even so
-            self._in_flight.append((event := self.lane.mark(), held))
+            self._in_flight.append((event := self.stream.mark(), held))
         return _Copied(batch, event, copies)
 
     def _readable(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -163,7 +163,7 @@ class Prefetched(_Wrapper):
             self._ahead = self._fetch(copier)
         except Exception as error:
             self._ahead = _Broken(Failure(error))
-        copier.lane.hand_over(current.event, current.copies)
+        copier.stream.hand_over(current.event, current.copies)
         return current.batch
 
     def restart(self) -> None:

@@ -7,13 +7,13 @@ from torch.utils.data import _DatasetKind
 from torch.utils.data.dataloader import _SingleProcessDataLoaderIter
 
 from .._memory import cuda, pinning
-from .plan import Plan
+from .config import Plan
 from .scheduler import Scheduler
 from .source import END, Failure
 from .workers.threads import stop_if_cancelled
 
 
-class Unaided:
+class InlineSource:
     """A `Source` with no workers. It lasts for one epoch."""
 
     def __init__(self, plan: Plan) -> None:

@@ -11,9 +11,9 @@ from .._collate.api import Collate, stack
 from .._errors import WorkerError
 from .._memory import cuda
 from .chunks import Chunked
+from .config import Plan
 from .device import Moved, Prefetched
-from .fetching import Threaded, Unaided
-from .plan import Plan
+from .fetching import InlineSource, Threaded
 from .source import END, Failure, Source
 from .split import Split
 from .workers.processes import Processes
@@ -22,7 +22,7 @@ _profiling = torch._C._autograd._profiler_enabled
 
 
 @dataclasses.dataclass
-class Ledger:
+class StartupStats:
     """Where the time of a loader's past iterators went."""
 
     startup: float = 0
@@ -42,7 +42,7 @@ def with_pinning(plan: Plan) -> Plan:
 
 def _open(plan: Plan) -> Source:
     if plan.num_workers == 0:
-        return Unaided(plan)
+        return InlineSource(plan)
     if plan.split_batches:
         return Split(plan)
     if plan.worker_method == "thread":
@@ -60,8 +60,8 @@ class Iterator:
 
     _source: Source | None = None
 
-    def __init__(self, plan: Plan, ledger: Ledger | None = None) -> None:
-        self._plan, self._ledger = plan, ledger or Ledger()
+    def __init__(self, plan: Plan, ledger: StartupStats | None = None) -> None:
+        self._plan, self._ledger = plan, ledger or StartupStats()
         self._begun, self._failed = time.monotonic(), False
         self._source = source = _open(with_pinning(plan))
         workers = getattr(source, "workers", source)

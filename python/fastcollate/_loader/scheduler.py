@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 import torch
 
-from .plan import Plan
+from .config import Plan
 from .workers.processes import TaskProcesses
 from .workers.threads import Threads
 

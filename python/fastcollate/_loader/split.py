@@ -23,10 +23,10 @@ from .._datasets.base import InPlaceDataset
 from .._datasets.batch import beneath_wrappers
 from .._datasets.copying import load
 from .._errors import UnsupportedError
+from .._ipc import sample_pickler
 from .._memory import cuda, pinning
-from . import wire
 from .assembly import Assembly, Destination, Fields, Loan, guess_fields, write_row
-from .plan import Plan
+from .config import Plan
 from .scheduler import Scheduler
 from .source import END, Failure
 from .workers.threads import stop_if_cancelled
@@ -57,7 +57,9 @@ class _LoadPart:
         finally:
             destinations.clear()  # before the consumer hears that we are done
         if self._packs:
-            return _Samples(wire.Packer(_LEAST_APART, spares_batches=False).pack(samples)[0])
+            return _Samples(
+                sample_pickler.Packer(_LEAST_APART, spares_batches=False).pack(samples)[0]
+            )
         return samples
 
 
@@ -79,11 +81,11 @@ def _load_together(dataset: Any, indices: list[Any]) -> list[Any]:
 class _Samples:
     """Unpickles as the samples, also where nobody wants them any more."""
 
-    def __init__(self, packed: wire.Packed) -> None:
+    def __init__(self, packed: sample_pickler.Packed) -> None:
         self._packed = packed
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return wire.unpack, (self._packed,)
+        return sample_pickler.unpack, (self._packed,)
 
 
 class _Batch(Assembly):

@@ -15,7 +15,7 @@ class Event(Protocol):
     def synchronize(self) -> None: ...
 
 
-class Lane:
+class CopyStream:
     """A side stream that copies to one device."""
 
     def __init__(self, device: torch.device) -> None:
@@ -90,8 +90,8 @@ class Cuda:
         """Whether this thread is recording a CUDA graph, which any wait would break."""
         return torch.cuda.is_current_stream_capturing()
 
-    def lane(self, device: torch.device) -> Lane:
-        return Lane(device)
+    def copy_stream(self, device: torch.device) -> CopyStream:
+        return CopyStream(device)
 
 
 backend = Cuda()

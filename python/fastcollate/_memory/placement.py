@@ -7,7 +7,8 @@ import os
 import torch
 
 from .. import _core
-from . import cuda, pinning, settings, transport
+from .._ipc import transport
+from . import cuda, pinning, settings
 
 _target = functools.cache(_core.Target)
 

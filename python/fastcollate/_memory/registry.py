@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 from .. import _core
-from .cuda import Lane
+from .cuda import CopyStream
 
 
 class _Registration(NamedTuple):
@@ -19,8 +19,8 @@ class _Registration(NamedTuple):
 
 
 class Registry:
-    def __init__(self, lane: Lane) -> None:
-        self._lane = lane
+    def __init__(self, stream: CopyStream) -> None:
+        self._stream = stream
         self._slabs: dict[tuple[int, int], _Registration] = {}
         self._refused = False  # by the driver, which is then not asked again
 
@@ -41,7 +41,7 @@ class Registry:
             with contextlib.suppress(RuntimeError):  # no address space for the alias
                 alias = _core.Alias(tensor)
                 self._slabs[name] = _Registration(alias, torch.frombuffer(alias, dtype=torch.uint8))
-                self._refused = not self._lane.register(self._slabs[name].memory)
+                self._refused = not self._stream.register(self._slabs[name].memory)
             if self._refused:
                 self._slabs.pop(name, None)
         return self._slabs.get(name)
@@ -53,5 +53,5 @@ class Registry:
     def release(self, names: list[tuple[int, int]] | None = None) -> None:
         """Unregisters those slabs, or all. No copy from them may be in flight."""
         for name in list(self._slabs) if names is None else names:
-            self._lane.unregister(self._slabs[name].memory)
+            self._stream.unregister(self._slabs[name].memory)
             del self._slabs[name]

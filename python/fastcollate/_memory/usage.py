@@ -8,7 +8,7 @@ from typing import TypedDict
 from .. import _core
 from . import pinning
 
-Report = tuple[dict[str, int], dict[str, int]]  # new buffer counts, and new fallbacks
+CounterUpdate = tuple[dict[str, int], dict[str, int]]  # new buffer counts, and new fallbacks
 _COUNTS = ("reused", "allocated", "unkept")
 
 
@@ -39,7 +39,7 @@ def count_fallback(reason: str) -> None:
         _counters.fallbacks[reason] += 1
 
 
-def take_report() -> Report:
+def take_update() -> CounterUpdate:
     """What has happened in this worker since its last report."""
     with _counters.lock:
         private, shared = _core.pool_stats(False), _core.pool_stats(True)
@@ -49,7 +49,7 @@ def take_report() -> Report:
         return dict(counts - old_counts), dict(_counters.fallbacks - old_fallbacks)
 
 
-def add_report(report: Report) -> None:
+def add_update(report: CounterUpdate) -> None:
     with _counters.lock:
         _counters.from_workers.update(report[0])
         _counters.fallbacks.update(report[1])

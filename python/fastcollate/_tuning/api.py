@@ -8,16 +8,16 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from .._collate.field import type_name
+from .._dataloader import DataLoader as OurLoader
 from .._errors import ArgumentError, ArgumentTypeError, integer_argument
-from .._loader.api import DataLoader as OurLoader
-from .._loader.plan import Plan
+from .._loader.config import Plan
 from .._progress import progress_bar
 from .isolation import OutOfTimeError, random_state_kept
 from .one_shot import why_untouchable
 from .report import Report, make_report
 from .search import Search
-from .subject import Subject
 from .trial import Settings
+from .under_test import LoaderUnderTest
 
 
 def tune(
@@ -88,7 +88,7 @@ def measure(
 
         try:
             search = Search(
-                Subject(plan, seconds),
+                LoaderUnderTest(plan, seconds),
                 memory_limit=memory_limit,
                 methods=["multiprocessing", "thread"] if threads else ["multiprocessing"],
                 persistence=[False, True],

@@ -2,12 +2,12 @@
 
 import multiprocessing
 
-from .._loader.plan import Plan
+from .._loader.config import Plan
 from .._memory import settings
 from .isolation import random_state_kept
 from .one_shot import why_untouchable
 from .search import Search
-from .subject import Subject
+from .under_test import LoaderUnderTest
 
 SECONDS = 3.0
 _UNTRIED = 4  # workers, where trials cannot be run
@@ -35,7 +35,7 @@ def choose_worker_count(plan: Plan) -> int:
 
 def _search(plan: Plan, least: int, untried: int) -> int:
     search = Search(
-        Subject(plan, SECONDS),
+        LoaderUnderTest(plan, SECONDS),
         memory_limit=None,
         methods=[plan.worker_method],
         persistence=[plan.persistent_workers],
@@ -43,9 +43,9 @@ def _search(plan: Plan, least: int, untried: int) -> int:
         least_workers=least,
         trusts_sharding=False,
     )
-    epoch = (search.cost.loading + search.cost.collate) * (search.subject.batches or float("inf"))
+    epoch = (search.cost.loading + search.cost.collate) * (search.tested.batches or float("inf"))
     if epoch < _SHORT_EPOCH:
-        return int(search.subject.needs_workers)
+        return int(search.tested.needs_workers)
     search.run()
     if search.out_of_time and len(search.results()) == 1 and epoch > _LONG_EPOCH:
         return untried  # workers are too slow to start for a trial, and yet worth it

@@ -10,8 +10,8 @@ import torch
 
 from .._errors import EmptyBatchError
 from .._loader import iterator
+from .._loader.config import Plan
 from .._loader.fetching import make_fetcher
-from .._loader.plan import Plan
 from .reading import read
 
 _GROWTH = 4

@@ -21,7 +21,7 @@ import torch
 from torch._utils import ExceptionWrapper
 
 from .._errors import WorkerError
-from .._memory import orphans
+from .._ipc import orphans
 
 _Input = TypeVar("_Input")
 _Output = TypeVar("_Output")

@@ -19,7 +19,7 @@ import numpy as np
 import torch
 
 from .._collate.field import type_name
-from .._loader.plan import Plan
+from .._loader.config import Plan
 
 _DEEPEST, _WIDEST, _MOST_OBJECTS = 6, 32, 20_000
 _OPAQUE = (type, types.ModuleType, logging.Logger, str, bytes, int, float, torch.Tensor, np.ndarray)

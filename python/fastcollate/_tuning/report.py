@@ -5,7 +5,7 @@ from typing import Any
 
 from torch.utils.data import default_collate
 
-from .._loader.plan import Plan
+from .._loader.config import Plan
 from .._progress import aligned, duration
 from .search import Result, Search
 from .trial import EPOCHS
@@ -135,4 +135,4 @@ def make_report(search: Search, plan: Plan) -> Report:
         for r in results
     ]
     notes = _notes(search, plan, best, breakdown)
-    return Report(_arguments(best, plan), trials, search.subject.batches, breakdown, notes)
+    return Report(_arguments(best, plan), trials, search.tested.batches, breakdown, notes)

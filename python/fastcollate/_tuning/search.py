@@ -10,8 +10,8 @@ from .. import _system
 from .._errors import EmptyBatchError
 from .._memory import settings as budgets
 from . import trial
-from .subject import Subject
 from .trial import Settings, Timing
+from .under_test import LoaderUnderTest
 
 MOST_WORKERS = 64
 _MOST_PER_CPU = 8  # for a dataset that waits
@@ -42,7 +42,7 @@ class Search:
 
     def __init__(
         self,
-        subject: Subject,
+        tested: LoaderUnderTest,
         *,
         memory_limit: int | None,
         methods: Sequence[str],
@@ -52,21 +52,21 @@ class Search:
         trusts_sharding: bool = True,
         announce: Callable[[Settings], object] = lambda settings: None,
     ) -> None:
-        self.subject = subject
+        self.tested = tested
         # The longest that a trial measures.
-        self._slice = (subject.deadline - time.perf_counter()) / 12
+        self._slice = (tested.deadline - time.perf_counter()) / 12
         room = _system.available_memory() or _system.total_memory()
         self._limit = room // 2 // _system.local_ranks() if memory_limit is None else memory_limit
         self._methods, self._persistence, self._prefetch = methods, persistence, prefetch
         self._least, self._announce = least_workers, announce
         self._timings: dict[Settings, list[Timing]] = {}
-        self._usual_prefetch = 1 if subject.plan.split_batches else 2
+        self._usual_prefetch = 1 if tested.plan.split_batches else 2
         self._worker_bytes = 0
         self._overhead = 0.0  # the most that a trial has taken to start and stop
         self.out_of_time = self.out_of_memory = False
-        self.cost = subject.measure(self._slice / 8)
+        self.cost = tested.measure(self._slice / 8)
         self.thread_error: str | None = None
-        self.shards = not subject.plan.is_iterable or (trusts_sharding and subject.seems_to_shard())
+        self.shards = not tested.plan.is_iterable or (trusts_sharding and tested.seems_to_shard())
 
     @property
     def most_workers(self) -> int:
@@ -75,17 +75,17 @@ class Search:
         cpus = budgets.rank_cpus()
         if self.cost.busy < _WAITS:
             cpus = math.ceil(cpus / max(self.cost.busy, 1 / _MOST_PER_CPU))
-        batches = None if self.subject.plan.split_batches else self.subject.batches
+        batches = None if self.tested.plan.split_batches else self.tested.batches
         return min(cpus, MOST_WORKERS, batches or MOST_WORKERS)
 
     def run(self) -> None:
         methods, first = self._methods, Settings(0)
-        if self.subject.needs_workers:
+        if self.tested.needs_workers:
             methods = ["multiprocessing"]
             first = Settings(1, methods[0], self._prefetch or self._usual_prefetch)
-        unaided = self._try(first)
+        inline = self._try(first)
         for method in methods:
-            self._climb(method, unaided)
+            self._climb(method, inline)
         if self._prefetch is None and (best := self.best().settings).workers:
             self._try(best._replace(prefetch=2 * self._usual_prefetch))
             if self.out_of_memory:
@@ -96,8 +96,8 @@ class Search:
         for settings in sorted(close, key=self._seconds)[:3] if len(close) > 1 else ():
             self._try(settings, again=True)
 
-    def _climb(self, method: str, unaided: float) -> None:
-        threaded_stream = method == "thread" and self.subject.plan.is_iterable
+    def _climb(self, method: str, inline: float) -> None:
+        threaded_stream = method == "thread" and self.tested.plan.is_iterable
         most = 1 if threaded_stream else self.most_workers
         tried: dict[int, float] = {}
 
@@ -107,14 +107,14 @@ class Search:
             )
             return tried[count]
 
-        count, previous = min(2, most), unaided
+        count, previous = min(2, most), inline
         while (seconds := attempt(count)) * _GAIN < previous or count <= 2:
-            if count == most or seconds > _CLOSE * unaided:
+            if count == most or seconds > _CLOSE * inline:
                 break
-            scales_well = seconds * count * 0.7 < unaided
+            scales_well = seconds * count * 0.7 < inline
             count, previous = min(count * (4 if scales_well else 2), most), seconds
         best = min(tried, key=tried.__getitem__)
-        if best <= 2 and tried[best] * 1.5 > unaided:
+        if best <= 2 and tried[best] * 1.5 > inline:
             attempt(1)
         counts = sorted(tried)
         for neighbour in counts[max(0, counts.index(best) - 1) : counts.index(best) + 2]:
@@ -122,7 +122,7 @@ class Search:
 
     def _bytes(self, settings: Settings) -> int:
         workers, method, prefetch = settings
-        if self.subject.plan.split_batches and workers:
+        if self.tested.plan.split_batches and workers:
             batches = prefetch + 1
         else:  # each worker also holds the samples of its next batch
             batches = workers * (prefetch + 1) + 2
@@ -135,15 +135,15 @@ class Search:
         if self._timings and self._bytes(settings) > self._limit:
             self.out_of_memory = True
             return math.inf
-        left = self.subject.deadline - time.perf_counter()
+        left = self.tested.deadline - time.perf_counter()
         if self._timings and left < self._overhead + self._slice:
             self.out_of_time |= not again
             return math.inf
         self._announce(settings)
-        start, timeout = time.perf_counter(), left if self._timings else self.subject.patience
+        start, timeout = time.perf_counter(), left if self._timings else self.tested.patience
         try:
             timing = trial.run(
-                self.subject, settings, min(0.25, self._slice / 2), self._slice, timeout
+                self.tested, settings, min(0.25, self._slice / 2), self._slice, timeout
             )
         except Exception as error:
             if not self._timings:

@@ -11,11 +11,11 @@ import torch
 
 from .. import _system
 from .._errors import EmptyBatchError
+from .._loader.config import Plan
 from .._loader.iterator import Iterator
-from .._loader.plan import Plan
 from .isolation import run_apart
 from .reading import read
-from .subject import Subject
+from .under_test import LoaderUnderTest
 
 EPOCHS = 10  # over which the start-up of persistent workers is spread
 _ENOUGH_ROUNDS = 4  # of one batch for each worker
@@ -41,11 +41,11 @@ class Timing(NamedTuple):
 class _Feed:
     """Stands in for the sampler, and ends the epoch when the trial has seen enough."""
 
-    def __init__(self, subject: Subject) -> None:
-        self._subject, self.stopped = subject, False
+    def __init__(self, tested: LoaderUnderTest) -> None:
+        self._tested, self.stopped = tested, False
 
     def __iter__(self) -> AnyIterator[Any]:
-        return itertools.takewhile(lambda _: not self.stopped, self._subject.indices())
+        return itertools.takewhile(lambda _: not self.stopped, self._tested.indices())
 
 
 def _private_bytes(workers: list[Any]) -> int:
@@ -56,8 +56,8 @@ def _private_bytes(workers: list[Any]) -> int:
     return max(sizes)
 
 
-def _plan_for(subject: Subject, settings: Settings, feed: _Feed, timeout: float) -> Plan:
-    plan, (workers, method, prefetch) = subject.plan, settings
+def _plan_for(tested: LoaderUnderTest, settings: Settings, feed: _Feed, timeout: float) -> Plan:
+    plan, (workers, method, prefetch) = tested.plan, settings
     return Plan(
         plan,
         num_workers=workers,
@@ -71,21 +71,25 @@ def _plan_for(subject: Subject, settings: Settings, feed: _Feed, timeout: float)
     )
 
 
-def run(subject: Subject, settings: Settings, least: float, most: float, timeout: float) -> Timing:
+def run(
+    tested: LoaderUnderTest, settings: Settings, least: float, most: float, timeout: float
+) -> Timing:
     """Measures steady batches for `least` seconds, or less if the trial would pass `most`."""
     if settings.workers and settings.method != "thread":
-        return _run(subject, settings, least, most, timeout)
+        return _run(tested, settings, least, most, timeout)
 
-    def here(copy: Subject) -> tuple[Timing, int, int | None]:
+    def here(copy: LoaderUnderTest) -> tuple[Timing, int, int | None]:
         return _run(copy, settings, least, most, timeout), copy.position, copy.batches
 
-    timing, subject.position, subject.batches = run_apart(here, subject, timeout)
+    timing, tested.position, tested.batches = run_apart(here, tested, timeout)
     return timing
 
 
-def _run(subject: Subject, settings: Settings, least: float, most: float, timeout: float) -> Timing:
-    feed = _Feed(subject)
-    plan = _plan_for(subject, settings, feed, timeout)
+def _run(
+    tested: LoaderUnderTest, settings: Settings, least: float, most: float, timeout: float
+) -> Timing:
+    feed = _Feed(tested)
+    plan = _plan_for(tested, settings, feed, timeout)
     one_at_a_time = plan.split_batches or (plan.is_iterable and settings.method == "thread")
     width = 1 if one_at_a_time else max(1, settings.workers)  # batches that arrive together
     warm_up = width * (settings.prefetch + 1)  # by when every buffer exists
@@ -119,15 +123,15 @@ def _run(subject: Subject, settings: Settings, least: float, most: float, timeou
     else:
         pace, receiving = times[0] - start, 0
     startup = max(0, times[first] - start - (first + 1) * pace) + stop if settings.workers else 0
-    pace, receiving = pace * subject.scale, receiving * subject.scale if in_processes else 0
+    pace, receiving = pace * tested.scale, receiving * tested.scale if in_processes else 0
 
     if ended:  # an iterable, all of which has been timed
-        subject.batches = math.ceil(len(times) / subject.scale)
+        tested.batches = math.ceil(len(times) / tested.scale)
         whole = times[-1] - start
         startup = min(startup, times[0] - start)
         busy = whole - startup
-    elif subject.batches is None:
+    elif tested.batches is None:
         return Timing(startup, pace, pace, pace, receiving, worker_bytes)
     else:
-        busy = math.ceil(subject.batches / width) * width * pace
+        busy = math.ceil(tested.batches / width) * width * pace
     return Timing(startup, pace, busy + startup, busy + startup / EPOCHS, receiving, worker_bytes)

@@ -10,9 +10,8 @@ from numpy.typing import NDArray
 
 from ... import _core, _tensors
 from ..._errors import MismatchError
-from .. import arrays
+from .. import arrays, lists
 from ..field import Column, Field, is_image
-from . import lists
 
 
 def _from_image(image: Any, rank: int | None) -> lists.Array:

@@ -8,8 +8,8 @@ from typing import Any
 
 from torch._utils import ExceptionWrapper
 
-from ..._memory import transport
-from .parcel import Parcel, is_handle
+from ..._ipc import transport
+from ..._ipc.pickled_dataset import PickledDataset, is_handle
 from .results import Results
 
 _results: Any = None  # in a worker: its queue
@@ -60,7 +60,7 @@ class _Flag:
 class Launcher:
     def __init__(self, context: Any) -> None:
         self._context = context or multiprocessing.get_context()
-        self._parcel: Parcel | None = None
+        self._pickled: PickledDataset | None = None
         self._common: Any = None
         self._asked_for_results = False
         self._begun, self._up = time.time(), self._context.RawValue("d")
@@ -96,16 +96,16 @@ class Launcher:
             if self._context.get_start_method() != "fork":
                 # What refuses is left to multiprocessing, which may succeed, or else will say why.
                 with contextlib.suppress(Exception):
-                    self._parcel = Parcel(self._common)
-        arguments = target, self._parcel or self._common, own, results, self._up
+                    self._pickled = PickledDataset(self._common)
+        arguments = target, self._pickled or self._common, own, results, self._up
         self.results.processes.append(self._context.Process(target=_run, args=arguments))
         return self.results.processes[-1]
 
     def all_started(self) -> None:
         self.results.seal()
-        if self._parcel:
-            self._parcel.close()
-        self._parcel = self._common = None
+        if self._pickled:
+            self._pickled.close()
+        self._pickled = self._common = None
 
     def release(self) -> None:
         """Closes the pipes, once the workers are gone."""

@@ -11,7 +11,7 @@ from torch._utils import ExceptionWrapper
 from torch.utils.data import _DatasetKind, get_worker_info
 from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 
-from ..plan import Plan
+from ..config import Plan
 from ..source import END, Failure
 from .launcher import Launcher
 

@@ -14,7 +14,7 @@ from torch.utils.data._utils import MP_STATUS_CHECK_INTERVAL
 from ..._errors import WorkerError
 from ..._memory import cuda
 from ..._torch_state import TorchState
-from ..plan import Plan
+from ..config import Plan
 from ..source import Failure
 from .processes import GRACE_SECONDS
 

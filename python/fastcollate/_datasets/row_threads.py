@@ -51,7 +51,7 @@ class _Job:
         self._task = None  # such a helper must not keep the batch alive
 
 
-class Crew:
+class RowThreadPool:
     """The caller and `threads - 1` helpers.
 
     Helpers last from batch to batch, so that a dataset can keep a connection in each. They start in
@@ -63,7 +63,7 @@ class Crew:
         self._helpers: tuple[int, ThreadPoolExecutor] | None = None  # and the pid that has them
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Crew, (self.threads,)
+        return RowThreadPool, (self.threads,)
 
     def _executor(self) -> ThreadPoolExecutor:
         if self._helpers is None or self._helpers[0] != os.getpid():

@@ -12,7 +12,7 @@ import torch
 from torch.utils.data import get_worker_info
 
 from .._errors import EmptyBatchError
-from .._loader.plan import Plan
+from .._loader.config import Plan
 from . import cost
 from .isolation import OutOfTimeError, run_apart
 
@@ -56,7 +56,7 @@ def _asks_for_its_worker(dataset: Any) -> bool:
     return any(not caller.startswith("fastcollate.") for caller in callers)
 
 
-class Subject:
+class LoaderUnderTest:
     """Trials neither pin nor copy to a device, which a forked child cannot do."""
 
     def __init__(self, plan: Plan, seconds: float) -> None:
@@ -93,8 +93,8 @@ class Subject:
     def measure(self, seconds: float) -> cost.Cost:
         """Of a whole batch. A dataset that fails outside a worker is tried in one."""
 
-        def here(subject: Subject) -> tuple[cost.Cost, int | None, int]:
-            return *cost.measure_here(subject.plan, subject.indices(), seconds), subject.position
+        def here(tested: LoaderUnderTest) -> tuple[cost.Cost, int | None, int]:
+            return *cost.measure_here(tested.plan, tested.indices(), seconds), tested.position
 
         try:
             part, self.rows, self.position = run_apart(here, self, self.patience)

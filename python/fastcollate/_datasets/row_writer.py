@@ -21,7 +21,7 @@ from .._errors import (
 )
 
 
-class _Spec:
+class FieldSpec:
     """Stands for an array or a number in the example sample."""
 
     def __init__(self, value: Any, field: Field) -> None:
@@ -66,16 +66,16 @@ class _Spec:
 
 
 def describe(like: Any, field: Field) -> Any:
-    """The example with a `_Spec` for each leaf."""
+    """The example with a `FieldSpec` for each leaf."""
     if not can_edit(like):
-        return _Spec(like, field)
+        return FieldSpec(like, field)
     containers.check_nesting(like, field)
     get, keys = getter(like), containers.keys_of(like)
     return edited(like, {key: describe(get(like, key), field.child(like, key)) for key in keys})
 
 
 class _Leaf(NamedTuple):
-    spec: _Spec
+    spec: FieldSpec
     path: tuple[Any, ...]
     slot: Slot
 
@@ -115,7 +115,7 @@ class RowBatch:
     def _allocate(
         self, node: Any, path: tuple[Any, ...], count: int, target: _core.Target
     ) -> tuple[Any, Tree]:
-        if type(node) is _Spec:
+        if type(node) is FieldSpec:
             try:
                 slot = Slot(_core.Rows(count, node.shape, node.dtype, target).tensor, node.kind)
             except MemoryError:

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ... import _core
-from ..._errors import MismatchError, RangeError, UnsupportedError
-from ..field import Column, Field, type_name
-from ..prefilled import Slot
-from .base import holds
+from .. import _core
+from .._errors import MismatchError, RangeError, UnsupportedError
+from .field import Column, Field, type_name
+from .prefilled import Slot
+from .rules.base import holds
 
 Array = np.ndarray[Any, Any]
 _NUMBERS = (int, float, np.bool_, np.integer, np.floating)

@@ -23,7 +23,8 @@ import torch
 
 from .. import _core
 from .._errors import OutOfMemoryError, TransportError
-from . import orphans, pinning, settings, usage
+from .._memory import pinning, settings, usage
+from . import orphans
 
 # Past this many mapped slabs, arrivals are copied out: Linux allows a process 65,530 mappings.
 MOST_MAPPINGS = 8192
@@ -53,11 +54,11 @@ def _reduce(storage: torch.UntypedStorage) -> Any:
     if departure is None:
         return _torch_reducer(storage)
     payload, pin = departure
-    return _rebuild, (payload, pin, usage.take_report())
+    return _rebuild, (payload, pin, usage.take_update())
 
 
-def _rebuild(payload: _Payload, pin: bool, report: usage.Report) -> torch.UntypedStorage:
-    usage.add_report(report)
+def _rebuild(payload: _Payload, pin: bool, report: usage.CounterUpdate) -> torch.UntypedStorage:
+    usage.add_update(report)
     share = settings.share()
     pin = pin and share.worker is None and pinning.possible()
     target = _core.Target(share.threads, allocate=pinning.allocate if pin else None)

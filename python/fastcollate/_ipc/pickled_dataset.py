@@ -1,7 +1,7 @@
 """Pickles a dataset once for all spawned workers, with what a notebook has defined.
 
 multiprocessing pickles a worker's arguments anew for each, and waits while that worker imports
-torch and reads them. A parcel's bytes lie in an anonymous file, so a start only passes a
+torch and reads them. Here the bytes lie in an anonymous file, so a start only passes a
 descriptor.
 """
 
@@ -23,7 +23,7 @@ from typing import IO, Any
 import cloudpickle
 import torch
 
-from ... import _tensors
+from .. import _tensors
 
 # Torch gives each storage a descriptor, and forkserver can pass 252. Later ones go into the file.
 _MOST_STORAGES = 128
@@ -31,7 +31,7 @@ _ALIGNMENT = 64
 
 # The consumer's classes that have gone to workers by value, by their ids.
 _classes: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()
-_opening: list[Any] = []  # in a worker: its parcel's attachments and, last, the file's memory
+_opening: list[Any] = []  # in a worker: the attachments and, last, the file's memory
 
 
 def is_handle(value: Any) -> bool:
@@ -111,7 +111,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return _storage_in_file, (offset, storage.nbytes())
 
 
-class Parcel:
+class PickledDataset:
     """Unpickles, in a worker that is being started, as its contents."""
 
     def __init__(self, contents: Any) -> None:

@@ -9,12 +9,12 @@ import torch
 from torch.utils import data as torch_data
 from torch.utils.data.dataloader import _SingleProcessDataLoaderIter
 
-from .._collate.api import stack
-from .._errors import ArgumentError, ArgumentTypeError, integer_argument
-from .._memory import cuda
-from .._tuning.auto import choose_worker_count
-from .iterator import Iterator, Ledger, with_pinning
-from .plan import Plan
+from ._collate.api import stack
+from ._errors import ArgumentError, ArgumentTypeError, integer_argument
+from ._loader.config import Plan
+from ._loader.iterator import Iterator, StartupStats, with_pinning
+from ._memory import cuda
+from ._tuning.auto import choose_worker_count
 
 _Sample_co = TypeVar("_Sample_co", covariant=True)
 _TORCH_HAS_IN_ORDER = "in_order" in inspect.signature(torch_data.DataLoader.__init__).parameters
@@ -74,7 +74,7 @@ class DataLoader(torch_data.DataLoader[_Sample_co]):
             collate_fn = stack
         self.worker_method, self.split_batches = worker_method, bool(split_batches)
         self.device = None if device is None else _device_argument(device)
-        self._ledger = Ledger()
+        self._ledger = StartupStats()
         if split_batches and num_workers and prefetch_factor is None:
             prefetch_factor = 1
         count = (

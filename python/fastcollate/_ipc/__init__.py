@@ -1,0 +1,1 @@
+"""What travels between processes: batches, samples and datasets."""

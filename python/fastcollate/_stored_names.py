@@ -1,0 +1,20 @@
+"""Keeps pickles from earlier releases opening, by giving moved classes their old names too."""
+
+import sys
+import types
+
+from ._dataloader import DataLoader
+from ._datasets.row_threads import RowThreadPool
+from ._datasets.row_writer import FieldSpec
+from ._loader.iterator import StartupStats
+
+_MOVED = {
+    "_datasets.crew.Crew": RowThreadPool,
+    "_datasets.views._Spec": FieldSpec,
+    "_loader.api.DataLoader": DataLoader,
+    "_loader.iterator.Ledger": StartupStats,
+}
+
+for _old, _kind in _MOVED.items():
+    _module, _, _name = f"{__package__}.{_old}".rpartition(".")
+    setattr(sys.modules.setdefault(_module, types.ModuleType(_module)), _name, _kind)
