@@ -48,6 +48,30 @@ TEST_CASE("a gather copies the rows that it is asked for") {
   }
 }
 
+TEST_CASE("a gather converts its rows on the way") {
+  for (const size_t row_bytes : {3, 129, 1023, 1026, 300003}) {
+    const std::vector<char> array = random_bytes(5 * row_bytes);
+    std::vector<int64_t> indices(1 + 700000 / std::max<size_t>(row_bytes, 100));
+    std::vector<float> expected;
+    for (size_t i = 0; i < indices.size(); ++i) {
+      indices[i] = static_cast<int64_t>(i * i % 5);
+      for (size_t at = 0; at < row_bytes; ++at) {
+        const auto value = static_cast<uint8_t>(array[indices[i] * row_bytes + at]);
+        expected.push_back(static_cast<float>(value) - static_cast<float>(at / (row_bytes / 3)));
+      }
+    }
+    Converter converter(Scalar::kUInt8, Scalar::kFloat32);
+    converter.normalize(1, {0, 1, 2}, {1, 1, 1}, row_bytes / 3);
+    in_every_mode([&](CopyOptions options) {
+      std::vector<float> output(expected.size());
+      run(Gather{array.data(), static_cast<int64_t>(row_bytes), row_bytes, indices.data(),
+                 indices.size(), converter.get()},
+          reinterpret_cast<char*>(output.data()), options);
+      CHECK((output == expected));
+    });
+  }
+}
+
 TEST_CASE("padding surrounds the array with the value") {
   constexpr int64_t kHeight = 900, kWidth = 700;
   const char value = 7;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <utility>
 
 #include "core/copy/thread_pool.h"
 #include "core/kernels/dispatch.h"
@@ -20,9 +21,10 @@ constexpr size_t kShortRun = 256;
 constexpr size_t kLookAhead = 8;
 
 // The start of a run. The hardware follows on from there.
-void prefetch([[maybe_unused]] const char* data, [[maybe_unused]] size_t bytes) {
+void prefetch([[maybe_unused]] const char* data, [[maybe_unused]] size_t bytes,
+              [[maybe_unused]] size_t most = 8 * kCacheLine) {
 #ifdef __GNUC__
-  const size_t span = std::min(bytes, 8 * kCacheLine);
+  const size_t span = std::min(bytes, most);
   for (size_t at = 0; at < span; at += kCacheLine) __builtin_prefetch(data + at, 0, 2);
   __builtin_prefetch(data + span - 1, 0, 2);
 #endif
@@ -82,34 +84,44 @@ class Writer {
   template <size_t KnownBytes>
   void gather(char* output, const Gather& from, size_t first, size_t last) {
     const size_t bytes = KnownBytes ? KnownBytes : from.row_bytes;
+    const Conversion* how = from.conversion;
     for (size_t start = first, stop; start < last; start = stop) {
       stop = std::min(last, start + kTileBytes / bytes);
-      char* dst = streaming_ ? stage_ : output + start * bytes;
+      char* dst = streaming_ || how ? stage_ : output + start * bytes;
       for (size_t i = start; i < stop; ++i, dst += bytes) {
         if (i + 2 * kLookAhead < last) prefetch(from.row(i + 2 * kLookAhead), bytes);
         std::memcpy(dst, from.row(i), bytes);
       }
-      if (streaming_) copy(output + start * bytes, stage_, (stop - start) * bytes);
+      if (how) {
+        const size_t count = (stop - start) * bytes / how->src_size;
+        convert(output + start * from.dst_row_bytes(), 0, stage_, count, *how);
+      } else if (streaming_) {
+        copy(output + start * bytes, stage_, (stop - start) * bytes);
+      }
     }
   }
 
- private:
-  void convert(char* piece, size_t offset, const char* src, size_t count, const Conversion& how) {
+  // `next` is the source that follows, and is at least as long. It is fetched along the way.
+  void convert(char* piece, size_t offset, const char* src, size_t count, const Conversion& how,
+               const char* next = nullptr) {
     const size_t size = how.dst_size;
     if (!streaming_) return kernels_.convert(piece + offset, src, count, how, offset / size);
     for (size_t span; count > 0; count -= span, src += span * how.src_size, offset += span * size) {
       // Each block but the last ends on a cache line.
       const size_t past_line = reinterpret_cast<uintptr_t>(piece + offset) % kCacheLine;
       span = std::min(count, (sizeof converted_ - past_line) / size);
+      if (next)
+        prefetch(std::exchange(next, next + span * how.src_size), span * how.src_size, SIZE_MAX);
       kernels_.convert(converted_, src, span, how, offset / size);
       copy(piece + offset, converted_, span * size);
     }
   }
 
+ private:
   const Kernels& kernels_ = active_kernels();
   const bool streaming_;
   alignas(kCacheLine) char stage_[kTileBytes];
-  alignas(kCacheLine) char converted_[kTileBytes / 4];
+  alignas(kCacheLine) char converted_[kTileBytes / 16];
 };
 
 // Writes the piece's tiles that start within [begin, end) of its weight.
@@ -164,18 +176,26 @@ void write_range(Writer& writer, const Plan& plan, char* output, size_t begin, s
 }
 
 void write_range(Writer& writer, const Gather& gather, char* output, size_t begin, size_t end) {
-  const size_t bytes = gather.row_bytes;
-  if (bytes <= kTileBytes / 16) {
+  if (gather.row_bytes <= kTileBytes / 16) {
     const size_t first = divide_up(begin, gather.row_weight()),
                  last = divide_up(end, gather.row_weight());
-    if (bytes == 4) return writer.gather<4>(output, gather, first, last);
-    if (bytes == 8) return writer.gather<8>(output, gather, first, last);
+    if (gather.row_bytes == 4) return writer.gather<4>(output, gather, first, last);
+    if (gather.row_bytes == 8) return writer.gather<8>(output, gather, first, last);
     return writer.gather<0>(output, gather, first, last);
   }
-  for (size_t row = begin / bytes; row * bytes < end; ++row) {
-    if (row + 2 < gather.count) prefetch(gather.row(row + 2), bytes);
-    const size_t from = std::max(begin, row * bytes), to = std::min(end, (row + 1) * bytes);
-    writer.copy(output + from, gather.row(row) + (from - row * bytes), to - from);
+  const size_t weight = gather.row_weight(), bytes = gather.dst_row_bytes();
+  for (size_t row = begin / weight; row * weight < end; ++row) {
+    if (row + 2 < gather.count) prefetch(gather.row(row + 2), gather.row_bytes);
+    const size_t from = std::min(bytes, std::max(begin, row * weight) - row * weight),
+                 to = std::min(bytes, end - row * weight);
+    if (const Conversion* how = gather.conversion) {
+      writer.convert(
+          output + row * bytes, from, gather.row(row) + from / how->dst_size * how->src_size,
+          (to - from) / how->dst_size, *how,
+          row + 1 < gather.count && gather.row_bytes <= kTileBytes ? gather.row(row + 1) : nullptr);
+    } else {
+      writer.copy(output + row * bytes + from, gather.row(row) + from, to - from);
+    }
   }
 }
 

@@ -5,6 +5,7 @@
 // also inside one huge sample.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <vector>
@@ -60,12 +61,14 @@ struct Gather {
   size_t row_bytes;
   const int64_t* indices;  // all within the array
   size_t count;
+  const Conversion* conversion = nullptr;  // whose channels must start over with each row
 
+  size_t dst_row_bytes() const {
+    return conversion ? row_bytes / conversion->src_size * conversion->dst_size : row_bytes;
+  }
   const char* row(size_t i) const { return base + indices[i] * stride; }
   // Finding a row costs a cache miss, which takes about as long as copying several lines.
-  size_t row_weight() const {
-    return row_bytes && row_bytes < 8 * kCacheLine ? 8 * kCacheLine : row_bytes;
-  }
+  size_t row_weight() const { return row_bytes ? std::max(dst_row_bytes(), 8 * kCacheLine) : 0; }
   size_t weight() const { return count * row_weight(); }
 };
 

@@ -189,6 +189,10 @@ void round_to_odd(Wide* wide, size_t count) {
 template <class Wide>
 void convert_as(char* dst, const char* src, size_t count, const Conversion& conversion,
                 const Wide* table, size_t index) {
+  const bool only_widens = !table && !conversion.rounds_once && conversion.dst_size == sizeof(Wide);
+  if (only_widens && reinterpret_cast<uintptr_t>(dst) % alignof(Wide) == 0) {
+    return widen(reinterpret_cast<Wide*>(dst), src, count, conversion.from);
+  }
   alignas(kCacheLine) Wide wide[kBlock];
   for (size_t at = 0; at < count; at += kBlock) {
     const size_t span = count - at < kBlock ? count - at : kBlock;
