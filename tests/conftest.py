@@ -2,6 +2,7 @@ import gc
 import multiprocessing
 import signal
 import sys
+from collections import Counter
 
 import pytest
 import torch
@@ -9,8 +10,10 @@ from hypothesis import HealthCheck, settings
 from torch.multiprocessing.reductions import shared_cache
 
 import fastcollate
-from fastcollate import _core, _tensors
-from fastcollate._memory import cuda, pinning
+from fastcollate import _core
+from fastcollate._compat import tensors
+from fastcollate._datasets import early_copy
+from fastcollate._memory import cuda, fallbacks, pinning
 from support import FakeCuda
 
 settings.register_profile(
@@ -29,11 +32,16 @@ multiprocessing.set_forkserver_preload(["fastcollate", "pytest"])
 
 
 def pytest_collection_modifyitems(items):
-    gc.collect()
-    gc.freeze()  # keeps the many collections in these tests short
     for item in items:
         if "cuda" in item.keywords and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _short_collections():
+    """Each test collects garbage, which would search whatever earlier modules have imported."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
@@ -41,6 +49,9 @@ def _fresh_pool(request, monkeypatch):
     if "cuda" not in request.keywords:  # an earlier test may have initialised CUDA
         monkeypatch.setattr(cuda, "backend", FakeCuda(available=False))
     monkeypatch.setattr(pinning, "_warned", False)
+    monkeypatch.setattr(fallbacks, "_counts", Counter())
+    monkeypatch.setattr(early_copy, "LEAST_ROW_BYTES", 1)  # so that small tests fill in place
+    monkeypatch.setattr(early_copy, "LEAST_FIELD_BYTES", _core.SMALL_BYTES)
     gc.collect()
     shared_cache.free_dead_references()  # in torch 2.4 these keep a storage's buffer
     fastcollate.configure()
@@ -67,6 +78,6 @@ def kernel(request):
 @pytest.fixture(params=["exchange-api", "attributes"])
 def reader(request):
     """Both ways to read and make tensors: the second is that of an older torch."""
-    _tensors.bind(use_exchange_api=request.param == "exchange-api")
+    tensors.bind(use_exchange_api=request.param == "exchange-api")
     yield
-    _tensors.bind()
+    tensors.bind()

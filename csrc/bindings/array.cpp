@@ -47,6 +47,12 @@ bool read_ndarray(PyObject* object, Array& array) {
   return true;
 }
 
+// The bytes under a mask are not values.
+bool may_be_masked(PyObject* ndarray, const TorchApi& api) {
+  const PyTypeObject* type = Py_TYPE(ndarray);
+  return type != api.ndarray_type && type != api.memmap_type && py::hasattr(ndarray, "mask");
+}
+
 // Rules out the conjugate and negative bits, zero tensors, wrappers, other layouts and devices.
 bool has_plain_keys(PyObject* tensor, const KeyProbe& probe) {
   const char* impl;
@@ -107,14 +113,16 @@ bool is_array(PyObject* object) {
   return Py_TYPE(object) == api.tensor_type || PyObject_TypeCheck(object, api.ndarray_type);
 }
 
-bool Array::read(PyObject* object) {
+bool Array::read(PyObject* object, bool subclasses) {
   const TorchApi& api = torch_api();
-  if (Py_TYPE(object) == api.tensor_type) {
+  if (subclasses ? PyObject_TypeCheck(object, api.tensor_type)
+                 : Py_TYPE(object) == api.tensor_type) {
     swapped = false;
     return read_tensor_directly(object, *this, api) ||
            read_tensor_by_attributes(object, *this, api);
   }
-  return PyObject_TypeCheck(object, api.ndarray_type) && read_ndarray(object, *this);
+  return PyObject_TypeCheck(object, api.ndarray_type) && !may_be_masked(object, api) &&
+         read_ndarray(object, *this);
 }
 
 Shape Array::shape() const {

@@ -27,7 +27,8 @@ struct Array {
   std::vector<Dim> dims;  // with destination strides for a contiguous copy
 
   // False unless the object is a tensor or ndarray whose bytes are its values, with no autograd.
-  bool read(PyObject* object);
+  // With `subclasses`, the caller must have turned their __torch_function__ off.
+  bool read(PyObject* object, bool subclasses = false);
 
   Shape shape() const;
   bool has_shape(const Shape& shape) const;

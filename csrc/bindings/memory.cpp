@@ -130,8 +130,13 @@ void bind_memory(py::module_& module) {
   module.def("mapping_stats", &mapping_stats);
   module.def("can_share_files", &platform::can_share_files);
   module.def("depart", &depart);
-  module.def("pin_on_arrival",
-             [](uintptr_t address) { Block::pin_later(reinterpret_cast<const char*>(address)); });
+  module.def("wait_for_idle", [](bool shared, size_t bytes, size_t count, double seconds) {
+    BufferPool& pool = pool_for(shared ? Place::kShared : Place::kPrivate);
+    bool idle = false;
+    without_gil(
+        [&] { idle = pool.wait_for_idle(bytes, count, std::chrono::duration<double>(seconds)); });
+    return idle;
+  });
   module.def("owns", [](py::handle tensor) { return block_of(tensor) != nullptr; });
   module.def("lend", &lend);
   module.def("recall", &recall);

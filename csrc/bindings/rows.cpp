@@ -8,12 +8,11 @@
 #include <optional>
 #include <vector>
 
+#include "bindings/column.h"
 #include "bindings/output.h"
 
 namespace fastcollate {
 namespace {
-
-using Indices = py::array_t<int64_t, py::array::c_style>;
 
 // A sample up to this size is still in the cache of the core that loaded it. Fetching part of it
 // to a helper's core costs more than the helper saves.
@@ -40,19 +39,20 @@ class Rows {
 
   py::object tensor() const { return output_.tensor; }
 
-  // False, with nothing written, unless the item is an Array of the rows' shape and dtype.
-  bool write(size_t row, py::handle item) const {
+  // Returns the address that the item was read from. Writes nothing unless it is an Array of the
+  // rows' shape and dtype.
+  std::optional<uintptr_t> write(size_t row, py::handle item) const {
     if (row >= count_) throw py::index_error("no such row");
     Array array;
     if (!array.read(item.ptr()) || array.dtype != &dtype_ || !array.has_shape(row_shape_)) {
-      return false;
+      return std::nullopt;
     }
     Plan plan;
     array.add_to(plan, row * array.bytes());
     Target target = target_;
     if (array.bytes() <= kWarmRowBytes) target.threads = 1;
     fill(output_, plan, target);
-    return true;
+    return reinterpret_cast<uintptr_t>(array.data);
   }
 
  private:
@@ -76,6 +76,13 @@ py::object layout_of(py::handle item) {
   Array array;
   if (!array.read(item.ptr())) return py::none();
   return py::make_tuple(py::tuple(py::cast(array.shape())), py::handle(array.dtype->torch));
+}
+
+// The addresses between which an Array's elements lie.
+std::optional<std::pair<uintptr_t, uintptr_t>> span_of(py::handle item) {
+  Array array;
+  if (!array.read(item.ptr()) || !array.bytes()) return std::nullopt;
+  return array.span();
 }
 
 // With negative ones counted from the end. None unless all are within range.
@@ -116,65 +123,6 @@ py::object read_indices(py::handle items, int64_t length) {
   });
 }
 
-// An array seen as rows: `row` is its first.
-struct Table {
-  Dim rows;
-  Array row;
-
-  bool has(int64_t index) const { return index >= 0 && index < rows.size; }
-};
-
-std::optional<std::vector<Table>> read_tables(const py::tuple& arrays) {
-  std::vector<Table> tables(arrays.size());
-  for (size_t i = 0; i < tables.size(); ++i) {
-    Array& row = tables[i].row;
-    if (!row.read(arrays[i].ptr()) || row.dims.empty()) return std::nullopt;
-    tables[i].rows = row.dims.front();
-    row.dims.erase(row.dims.begin());
-    const Array& first = tables[0].row;
-    if (row.dtype != first.dtype || !row.has_shape(first.shape())) return std::nullopt;
-  }
-  return tables;
-}
-
-// Row i of the result is arrays[parts[i]][indices[i]]; without `parts`, from the only array.
-// None unless all are Arrays with rows of one shape and dtype. No other thread may have `indices`.
-py::object gather_rows(const py::tuple& arrays, const std::optional<Indices>& parts,
-                       const Indices& indices, const Target& target) {
-  const auto count = static_cast<size_t>(indices.size());
-  if (parts ? parts->size() != indices.size() || arrays.empty() : arrays.size() != 1) {
-    throw py::value_error("expected one array, or a part for each index");
-  }
-  const auto tables = read_tables(arrays);
-  if (!tables) return py::none();
-  const int64_t* index = indices.data();
-  const auto part = [&](size_t i) { return parts ? static_cast<size_t>(parts->data()[i]) : 0; };
-  for (size_t i = 0; i < count; ++i) {
-    if (part(i) >= tables->size() || !(*tables)[part(i)].has(index[i])) {
-      throw py::index_error("index " + std::to_string(index[i]) + " is out of range");
-    }
-  }
-
-  const Table& first = tables->front();
-  const size_t row_bytes = first.row.bytes();
-  const Output output = make_output(target, *first.row.dtype, with_rows(count, first.row.shape()));
-  if (!parts && !first.row.swapped && first.row.contiguous()) {
-    fill(output, Gather{first.row.data, first.rows.src_stride, row_bytes, index, count}, target);
-    return output.tensor;
-  }
-  Plan plan;
-  plan.reserve(count);
-  Array row;
-  for (size_t i = 0; i < count && row_bytes; ++i) {
-    const Table& table = (*tables)[part(i)];
-    row = table.row;
-    row.data += index[i] * table.rows.src_stride;
-    row.add_to(plan, i * row_bytes);
-  }
-  fill(output, plan, target);
-  return output.tensor;
-}
-
 }  // namespace
 
 void bind_rows(py::module_& module) {
@@ -185,7 +133,7 @@ void bind_rows(py::module_& module) {
       .def("write", &Rows::write);
   module.def("layout_of", &layout_of);
   module.def("read_indices", &read_indices);
-  module.def("gather_rows", &gather_rows);
+  module.def("span_of", &span_of);
 }
 
 }  // namespace fastcollate

@@ -10,6 +10,7 @@
 #include <tuple>
 #include <vector>
 
+#include "bindings/column.h"
 #include "bindings/output.h"
 #include "core/copy/conversion.h"
 #include "core/copy/padding.h"
@@ -32,134 +33,142 @@ bool converts(const DType& from, const DType& to) {
 // The way from one dtype to another, which is often no way at all.
 class Cast {
  public:
-  Cast(const DType& from, const DType& to, bool needed = false) {
-    if (&from == &to && !needed) return;
+  // `shape` is that of one sample in the result.
+  Cast(const DType& from, const DType& to, const std::optional<Normalization>& normalization = {},
+       const Shape& shape = {}) {
+    if (&from == &to && !normalization) return;
     require(converts(from, to), "unsupported conversion");
-    converter.emplace(*from.scalar, *to.scalar);
+    converter_.emplace(*from.scalar, *to.scalar);
+    if (!normalization) return;
+    const auto& [scale, mean, std, axis] = *normalization;
+    require(mean.size() == 1 ||
+                (axis < shape.size() && static_cast<size_t>(shape[axis]) == mean.size()),
+            "expected a mean for each channel");
+    size_t run = 1;
+    for (size_t d = axis + 1; d < shape.size(); ++d) run *= static_cast<size_t>(shape[d]);
+    converter_->normalize(scale, mean, std, run);
   }
+
+  const Conversion* conversion() const { return converter_ ? converter_->get() : nullptr; }
 
   Element element(const Array& array) const {
     Element element = array.element();
-    if (converter) element.conversion = converter->get();
+    element.conversion = conversion();
     return element;
   }
 
-  std::optional<Converter> converter;
-};
-
-// A column of Arrays of one dtype and rank, each read once.
-class Sources {
- public:
-  static std::optional<Sources> read(const py::tuple& items) {
-    std::vector<Array> arrays(items.size());
-    for (size_t i = 0; i < arrays.size(); ++i) {
-      if (!arrays[i].read(PyTuple_GET_ITEM(items.ptr(), i)) || arrays[i].dtype != arrays[0].dtype ||
-          arrays[i].dims.size() != arrays[0].dims.size()) {
-        return std::nullopt;
-      }
-    }
-    if (arrays.empty()) return std::nullopt;
-    return Sources{items, std::move(arrays)};
-  }
-
-  const DType& dtype() const { return *arrays_[0].dtype; }
-  size_t rank() const { return arrays_[0].dims.size(); }
-
-  Sizes shapes() const {
-    Sizes shapes({arrays_.size(), rank()});
-    int64_t* out = shapes.mutable_data();
-    for (const Array& array : arrays_) {
-      for (const Dim& dim : array.dims) *out++ = dim.size;
-    }
-    return shapes;
-  }
-
-  py::object concat(const Target& target, py::handle result) const {
-    require(rank() > 0, "nothing to concatenate along");
-    const DType& to = require_dtype(result);
-    Shape shape = arrays_[0].shape();
-    int64_t rows = 0;
-    for (const Array& array : arrays_) {
-      shape[0] = array.dims[0].size;
-      require(array.has_shape(shape), "the shapes differ");
-      if (shape[0] > INT64_MAX - rows) throw std::bad_alloc();
-      rows += shape[0];
-    }
-    shape[0] = rows;
-    std::vector<size_t> order(rank());
-    std::iota(order.begin(), order.end(), 0);
-    return join(make_output(target, to, shape), target, Cast(dtype(), to), order, to.size);
-  }
-
-  // Each sample's dimensions are written in the given order.
-  py::object stack(const Target& target, py::handle result, const std::vector<size_t>& order,
-                   const std::optional<Normalization>& normalization) const {
-    const DType& to = require_dtype(result);
-    const Shape source = arrays_[0].shape();
-    for (const Array& array : arrays_) require(array.has_shape(source), "the shapes differ");
-    require(order.size() == rank(), "not a permutation");
-    Shape shape{static_cast<int64_t>(arrays_.size())};
-    for (const size_t d : order) {
-      require(d < rank() && std::count(order.begin(), order.end(), d) == 1, "not a permutation");
-      shape.push_back(source[d]);
-    }
-
-    Cast cast(dtype(), to, normalization.has_value());
-    if (normalization) {
-      const auto& [scale, mean, std, axis] = *normalization;
-      size_t run = 1;
-      for (size_t d = axis + 2; d < shape.size(); ++d) run *= static_cast<size_t>(shape[d]);
-      cast.converter->normalize(scale, mean, std, run);
-    }
-    return join(make_output(target, to, shape), target, cast, order, to.size);
-  }
-
-  py::object pad(const Target& target, py::handle result, const Shape& box,
-                 const std::string& value, bool left) const {
-    const DType& to = require_dtype(result);
-    require(value.size() == to.size, "the value is not one element");
-    const Cast cast(dtype(), to);
-    const Output output = make_output(target, to, with_rows(arrays_.size(), box));
-    Padding padding(box, value.data(), to.size, left);
-    Plan plan;
-    plan.reserve(2 * arrays_.size());
-    for (size_t i = 0; i < arrays_.size(); ++i) {
-      const Array& array = arrays_[i];
-      padding.add(plan, array.data, i * padding.box_bytes(), array.dims, cast.element(array));
-    }
-    fill(output, plan, target);
-    return output.tensor;
-  }
-
  private:
-  Sources(py::tuple items, std::vector<Array> arrays)
-      : items_(std::move(items)), arrays_(std::move(arrays)) {}
+  std::optional<Converter> converter_;
+};
 
-  // End to end, each contiguous.
-  py::object join(const Output& output, const Target& target, const Cast& cast,
-                  const std::vector<size_t>& order, size_t item_size) const {
-    Plan plan;
-    plan.reserve(arrays_.size());
-    std::vector<Dim> dims;
-    size_t offset = 0;
-    for (const Array& array : arrays_) {
-      dims.resize(order.size());
-      size_t bytes = item_size;
-      for (size_t d = order.size(); d-- > 0;) {
-        const Dim& dim = array.dims[order[d]];
-        dims[d] = {dim.size, dim.src_stride, static_cast<int64_t>(bytes)};
-        bytes *= static_cast<size_t>(dim.size);
-      }
-      plan.add(array.data, offset, dims, cast.element(array));
-      offset += bytes;
-    }
-    fill(output, plan, target);
+// The new order of each sample's dimensions.
+using Order = std::vector<size_t>;
+
+Order unchanged(size_t rank) {
+  Order order(rank);
+  std::iota(order.begin(), order.end(), 0);
+  return order;
+}
+
+void check(const Order& order, size_t rank) {
+  const Order all = unchanged(rank);
+  require(std::is_permutation(order.begin(), order.end(), all.begin(), all.end()),
+          "not a permutation");
+}
+
+// A row for each item, or one for all if they have one shape.
+Sizes shapes(const Column& column) {
+  if (column.uniform()) return Sizes({size_t{1}, column.rank()}, column.first().shape().data());
+  Sizes shapes({column.size(), column.rank()});
+  int64_t* out = shapes.mutable_data();
+  column.each([&](const Array& array) {
+    for (const Dim& dim : array.dims) *out++ = dim.size;
+  });
+  return shapes;
+}
+
+// Writes the arrays end to end, each contiguous.
+py::object join(const Column& column, const Shape& shape, const DType& to, const Target& target,
+                const Cast& cast, const Order& order) {
+  const Output output = make_output(target, to, shape);
+  if (auto gather = column.as_gather(); gather && std::is_sorted(order.begin(), order.end())) {
+    gather->conversion = cast.conversion();
+    fill(output, *gather, target);
     return output.tensor;
   }
+  Plan plan;
+  plan.reserve(column.size());
+  std::vector<Dim> dims;
+  size_t offset = 0;
+  column.each([&](const Array& array) {
+    dims.resize(order.size());
+    size_t bytes = to.size;
+    for (size_t d = order.size(); d-- > 0;) {
+      const Dim& dim = array.dims[order[d]];
+      dims[d] = {dim.size, dim.src_stride, static_cast<int64_t>(bytes)};
+      bytes *= static_cast<size_t>(dim.size);
+    }
+    plan.add(array.data, offset, dims, cast.element(array));
+    offset += bytes;
+  });
+  fill(output, plan, target);
+  return output.tensor;
+}
 
-  py::tuple items_;  // keeps the arrays valid
-  std::vector<Array> arrays_;
-};
+py::object concat(const Column& column, const Target& target, py::handle result) {
+  require(column.rank() > 0, "nothing to concatenate along");
+  const DType& to = require_dtype(result);
+  Shape shape = column.first().shape();
+  int64_t rows = 0;
+  column.each([&](const Array& array) {
+    shape[0] = array.dims[0].size;
+    require(array.has_shape(shape), "the shapes differ");
+    if (shape[0] > INT64_MAX - rows) throw std::bad_alloc();
+    rows += shape[0];
+  });
+  shape[0] = rows;
+  return join(column, shape, to, target, Cast(column.dtype(), to), unchanged(column.rank()));
+}
+
+py::object stack(const Column& column, const Target& target, py::handle result, const Order& order,
+                 const std::optional<Normalization>& normalization) {
+  const DType& to = require_dtype(result);
+  require(column.uniform(), "the shapes differ");
+  check(order, column.rank());
+  Shape shape;
+  for (const size_t d : order) shape.push_back(column.first().dims[d].size);
+  const Cast cast(column.dtype(), to, normalization, shape);
+  return join(column, with_rows(column.size(), shape), to, target, cast, order);
+}
+
+// `box` is in the new order. The padding is `value` as it is, whatever happens to the elements.
+py::object pad(const Column& column, const Target& target, py::handle result, const Order& order,
+               const std::optional<Normalization>& normalization, const Shape& box,
+               const std::string& value, bool left) {
+  const DType& to = require_dtype(result);
+  require(value.size() == to.size, "the value is not one element");
+  check(order, column.rank());
+  const Cast cast(column.dtype(), to, normalization, box);
+  const Output output = make_output(target, to, with_rows(column.size(), box));
+  Padding padding(box, value.data(), to.size, left);
+  Plan plan;
+  plan.reserve(2 * column.size());
+  std::vector<Dim> dims(order.size());
+  size_t offset = 0;
+  column.each([&](const Array& array) {
+    for (size_t d = 0; d < order.size(); ++d) dims[d] = array.dims[order[d]];
+    padding.add(plan, array.data, offset, dims, cast.element(array));
+    offset += padding.box_bytes();
+  });
+  fill(output, plan, target);
+  return output.tensor;
+}
+
+// The column stacked as it is. None if there is no column, or its shapes differ.
+py::object stack_unchanged(const std::optional<Column>& column, const Target& target) {
+  if (!column || !column->uniform()) return py::none();
+  return stack(*column, target, column->dtype().torch, unchanged(column->rank()), std::nullopt);
+}
 
 // For each row of `lengths`, a box that is True within those lengths.
 py::object make_mask(const Sizes& lengths, const Shape& box, bool left, const Target& target) {
@@ -183,14 +192,22 @@ py::object make_mask(const Sizes& lengths, const Shape& box, bool left, const Ta
 }  // namespace
 
 void bind_sources(py::module_& module) {
-  py::class_<Sources>(module, "Sources")
+  py::class_<Column>(module, "Sources")
       .def_property_readonly("dtype",
-                             [](const Sources& self) { return py::handle(self.dtype().torch); })
-      .def("shapes", &Sources::shapes)
-      .def("concat", &Sources::concat)
-      .def("stack", &Sources::stack)
-      .def("pad", &Sources::pad);
-  module.def("read_sources", &Sources::read);
+                             [](const Column& self) { return py::handle(self.dtype().torch); })
+      .def("shapes", &shapes)
+      .def("concat", &concat)
+      .def("stack", &stack)
+      .def("pad", &pad);
+  module.def("read_sources", &Column::read, py::arg(), py::arg("subclasses") = false);
+  module.def("select_rows", &Column::select);
+  module.def("gather_rows", [](const py::tuple& arrays, const std::optional<Indices>& parts,
+                               const Indices& indices, const Target& target) {
+    return stack_unchanged(Column::select(arrays, parts, indices), target);
+  });
+  module.def("stack_subclasses", [](const py::tuple& items, const Target& target) {
+    return stack_unchanged(Column::read(items, true), target);
+  });
   module.def("converts", [](py::handle from, py::handle to) {
     const DType *source = dtype_from_torch(from.ptr()), *result = dtype_from_torch(to.ptr());
     return source && result && converts(*source, *result);

@@ -32,6 +32,8 @@ bool bind_torch(py::object describe, py::object has_room, py::object exchange,
     api.requires_grad = keep(tensor.attr("requires_grad"));
     api.storage_offset = keep(tensor.attr("storage_offset"));
     api.ndarray_type = reinterpret_cast<PyTypeObject*>(ndarray.ptr());
+    const py::handle memmap = keep(py::module_::import("numpy").attr("memmap"));
+    api.memmap_type = reinterpret_cast<PyTypeObject*>(memmap.ptr());
     api.tensor_type = reinterpret_cast<PyTypeObject*>(tensor.ptr());
   }
   api.describe = keep(std::move(describe));

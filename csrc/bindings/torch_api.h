@@ -15,7 +15,7 @@ namespace fastcollate {
 
 namespace py = pybind11;
 
-// Where a tensor's dispatch keys are, and their values for plain CPU data. See _tensors.py.
+// Where a tensor's dispatch keys are, and their values for plain CPU data. See _compat/tensors.py.
 struct KeyProbe {
   size_t impl_offset, keys_offset;
   std::array<uint64_t, 2> plain;
@@ -25,6 +25,7 @@ struct KeyProbe {
 struct TorchApi {
   PyTypeObject* tensor_type = nullptr;
   PyTypeObject* ndarray_type = nullptr;
+  PyTypeObject* memmap_type = nullptr;
   py::handle describe;     // Python: (address, dtype, shape, strides) of a plain tensor, else None
   py::handle has_room;     // Python: whether this many more bytes of memory can be had
   py::handle from_dlpack;  // torch's, for when there is no exchange API

@@ -14,8 +14,8 @@ namespace {
 
 class Walker {
  public:
-  Walker(const Target& target, py::handle visit, const py::tuple& trail)
-      : target_(target), visit_(visit) {
+  Walker(const Target& target, py::handle visit, const py::tuple& trail, py::handle has_handler)
+      : target_(target), visit_(visit), has_handler_(has_handler) {
     for (const py::handle step : trail) {
       const auto pair = step.cast<py::tuple>();
       trail_.emplace_back(pair[0], pair[1]);
@@ -27,6 +27,9 @@ class Walker {
     const py::tuple items(py::reinterpret_borrow<py::object>(column));
     if (items.empty()) throw py::value_error("the column is empty");
     PyObject* first = PyTuple_GET_ITEM(items.ptr(), 0);
+    if (!has_handler_.is_none() && has_handler_(py::handle(first)).cast<bool>()) {
+      return visit_(column, trail());
+    }
     if (PyUnicode_CheckExact(first) || PyBytes_CheckExact(first)) {
       return py::reinterpret_borrow<py::object>(column);
     }
@@ -70,7 +73,8 @@ class Walker {
     std::vector<py::list> columns = empty_columns<py::list>(keys.size(), items.size());
     for (size_t i = 0; i < items.size(); ++i) {
       PyObject* item = PyTuple_GET_ITEM(items.ptr(), i);
-      if (!PyDict_CheckExact(item)) return py::none();
+      if (!PyDict_CheckExact(item) || PyDict_GET_SIZE(item) != PyTuple_GET_SIZE(keys.ptr()))
+        return py::none();
       for (size_t k = 0; k < columns.size(); ++k) {
         PyObject* value = PyDict_GetItemWithError(item, PyTuple_GET_ITEM(keys.ptr(), k));
         if (!value && PyErr_Occurred()) throw py::error_already_set();
@@ -123,15 +127,15 @@ class Walker {
   }
 
   const Target& target_;
-  const py::handle visit_;
+  const py::handle visit_, has_handler_;
   std::vector<std::pair<py::object, py::object>> trail_;
 };
 
 }  // namespace
 
 py::object collate(py::handle column, const Target& target, py::handle visit,
-                   const py::tuple& trail) {
-  return Walker(target, visit, trail).collate(column);
+                   const py::tuple& trail, py::handle has_handler) {
+  return Walker(target, visit, trail, has_handler).collate(column);
 }
 
 }  // namespace fastcollate

@@ -14,8 +14,9 @@ namespace fastcollate {
 inline constexpr size_t kMaxDepth = 100;
 
 // `column` is a list or tuple that is not empty. `trail` leads to it from the top of the first
-// sample, as (container, key) pairs.
+// sample, as (container, key) pairs. `has_handler` is None, or tells from a column's first item
+// that the user has registered a function for it.
 py::object collate(py::handle column, const Target& target, py::handle visit,
-                   const py::tuple& trail);
+                   const py::tuple& trail, py::handle has_handler);
 
 }  // namespace fastcollate

@@ -1,5 +1,6 @@
 """PyTorch batches assembled at memory bandwidth, in reused buffers."""
 
+from . import _integrations as _integrations
 from . import _stored_names as _stored_names
 from ._collate.api import Collate, pad, stack
 from ._collate.rules.base import Keep

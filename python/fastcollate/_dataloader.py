@@ -1,5 +1,6 @@
 """`DataLoader`."""
 
+import functools
 import inspect
 import warnings
 from collections.abc import Callable, Iterable
@@ -7,11 +8,12 @@ from typing import Any, Literal, TypeVar
 
 import torch
 from torch.utils import data as torch_data
-from torch.utils.data.dataloader import _SingleProcessDataLoaderIter
 
 from ._collate.api import stack
+from ._compat import loaders
+from ._eager import eager
 from ._errors import ArgumentError, ArgumentTypeError, integer_argument
-from ._loader.config import Plan
+from ._loader.config import LoaderConfig, LoaderExtras
 from ._loader.iterator import Iterator, StartupStats, with_pinning
 from ._memory import cuda
 from ._tuning.auto import choose_worker_count
@@ -21,7 +23,7 @@ _TORCH_HAS_IN_ORDER = "in_order" in inspect.signature(torch_data.DataLoader.__in
 _STALL_SECONDS = 1.0  # of start-up in all, below which it is not worth a warning
 
 
-class DataLoader(torch_data.DataLoader[_Sample_co]):
+class DataLoader(torch_data.DataLoader[_Sample_co], LoaderExtras):
     """Torch's loader, with its arguments and defaults, that collates with `stack`.
 
     For the same sampler and generator, every mode yields torch's batches in torch's order. Random
@@ -74,7 +76,6 @@ class DataLoader(torch_data.DataLoader[_Sample_co]):
             collate_fn = stack
         self.worker_method, self.split_batches = worker_method, bool(split_batches)
         self.device = None if device is None else _device_argument(device)
-        self._ledger = StartupStats()
         if split_batches and num_workers and prefetch_factor is None:
             prefetch_factor = 1
         count = (
@@ -99,7 +100,7 @@ class DataLoader(torch_data.DataLoader[_Sample_co]):
             pin_memory_device=pin_memory_device,
             **({} if in_order else {"in_order": False}),
         )
-        _refuse_conflicts(Plan(self))
+        _refuse_conflicts(LoaderConfig.of(self))
         if num_workers == "auto":
             vars(self).update(num_workers="auto", prefetch_factor=prefetch_factor)
 
@@ -107,7 +108,9 @@ class DataLoader(torch_data.DataLoader[_Sample_co]):
     @property
     def num_workers(self) -> int:
         if vars(self)["num_workers"] == "auto":
-            count = vars(self)["num_workers"] = choose_worker_count(Plan(self, num_workers=0))
+            count = vars(self)["num_workers"] = choose_worker_count(
+                LoaderConfig.of(self, num_workers=0)
+            )
             if count and self.prefetch_factor is None:
                 self.prefetch_factor = 2
         return vars(self)["num_workers"]  # type: ignore[no-any-return]
@@ -116,20 +119,29 @@ class DataLoader(torch_data.DataLoader[_Sample_co]):
     def num_workers(self, count: int) -> None:
         vars(self)["num_workers"] = count
 
+    @functools.cached_property
+    def _startup_stats(self) -> StartupStats:
+        return StartupStats()
+
+    @eager
     def __iter__(self) -> Any:
         if not (self.persistent_workers and self.num_workers):
             return self._get_iterator()
-        if not (isinstance(self._iterator, Iterator) and self._iterator.restart()):
+        if not (
+            isinstance(self._iterator, Iterator)
+            and self._iterator.restart(loaders.reported_length(self))
+        ):
             self._iterator = None
             self._iterator = self._get_iterator()
         return self._iterator
 
     def _get_iterator(self) -> Any:
-        plan = Plan(self, num_workers=self.num_workers)
-        if not plan.num_workers and plan.device is None:
-            return _SingleProcessDataLoaderIter(with_pinning(plan))
+        config = LoaderConfig.of(self, num_workers=self.num_workers)
+        length = loaders.reported_length(self)
+        if not config.num_workers and config.device is None and length is None:
+            return iter(with_pinning(config).torch_loader())
         self._warn_of_startup()
-        return Iterator(Plan(plan, prefetch_factor=plan.depth), self._ledger)
+        return Iterator(config.replace(prefetch_factor=config.depth), self._startup_stats, length)
 
     def check_worker_number_rationality(self) -> None:
         """Threads that wait on I/O should outnumber the CPUs."""
@@ -137,7 +149,7 @@ class DataLoader(torch_data.DataLoader[_Sample_co]):
             super().check_worker_number_rationality()
 
     def _warn_of_startup(self) -> None:
-        past = self._ledger
+        past = self._startup_stats
         dominates = past.startup > max(_STALL_SECONDS, past.total / 2)
         if dominates and not (past.warned or self.persistent_workers):
             past.warned = True
@@ -145,7 +157,7 @@ class DataLoader(torch_data.DataLoader[_Sample_co]):
                 f"fastcollate: starting workers took {past.startup:.1f} s of this loader's "
                 f"{past.total:.1f} s so far. Pass persistent_workers=True to start them once, or "
                 'worker_method="thread" if the dataset is thread-safe.',
-                stacklevel=4,
+                stacklevel=5,
             )
 
 
@@ -161,25 +173,25 @@ def _device_argument(device: Any) -> torch.device:
     return chosen
 
 
-def _refuse_conflicts(plan: Plan) -> None:
-    threads, split = plan.worker_method == "thread", plan.split_batches
+def _refuse_conflicts(config: LoaderConfig) -> None:
+    threads, split = config.uses_threads, config.split_batches
     conflicts = {
         "timeout needs num_workers > 0: without workers, nothing can interrupt a load": (
-            plan.timeout > 0 and not plan.num_workers
+            config.timeout > 0 and not config.num_workers
         ),
-        "prefetch_factor: expected at least 1, got 0": plan.prefetch_factor == 0,
+        "prefetch_factor: expected at least 1, got 0": config.prefetch_factor == 0,
         'multiprocessing_context starts processes, and worker_method="thread" uses none': (
-            threads and plan.multiprocessing_context is not None
+            threads and config.multiprocessing_context is not None
         ),
-        "split_batches=True needs num_workers > 0": split and not plan.num_workers,
+        "split_batches=True needs num_workers > 0": split and not config.num_workers,
         "split_batches=True needs a map-style dataset: an iterable's rows cannot be dealt out": (
-            split and plan.is_iterable
+            split and config.is_iterable
         ),
         "split_batches=True needs batches to split: pass batch_size or batch_sampler": (
-            split and not plan._auto_collation
+            split and not config.batched
         ),
         "a DataPipe is seeded and sharded by torch's own workers, so it needs worker_method="
-        '"multiprocessing" and split_batches=False': plan.is_datapipe and (threads or split),
+        '"multiprocessing" and split_batches=False': config.is_datapipe and (threads or split),
     }
     for reason, applies in conflicts.items():
         if applies:

@@ -67,6 +67,10 @@ class WorkerError(CollateError, RuntimeError):
     """A loader's workers did not answer in time, or have been stopped."""
 
 
+class CompatibilityError(CollateError, RuntimeError):
+    """A feature needs a private name that this version of torch or Python lacks."""
+
+
 def add_context(error: BaseException, context: str) -> None:
     """Adds a line to an error of the user's, whose type and traceback stay."""
     if sys.version_info >= (3, 11):

@@ -24,6 +24,7 @@ def test_info(capsys):
     ).keys()
 
 
+@pytest.mark.slow
 def test_closed_output_ends_the_command_quietly():
     reading, writing = os.pipe()
     os.close(reading)
@@ -33,6 +34,7 @@ def test_closed_output_ends_the_command_quietly():
     assert (done.returncode, done.stderr) == (1, b"")
 
 
+@pytest.mark.slow
 def test_bench_of_the_users_own_case(capsys):
     arguments = ["--shape", "3,64,64", "--dtype", "bfloat16", "--batch-size", "8", "--seconds", "0"]
     assert main(["bench", "--json", *arguments]) == 0
@@ -42,6 +44,7 @@ def test_bench_of_the_users_own_case(capsys):
     assert all(contender["gb_per_second"] > 0 for contender in result["contenders"].values())
 
 
+@pytest.mark.slow
 def test_bench_prints_a_table(capsys):
     assert main(["bench", "tok*s", "--seconds", "0"]) == 0
     heading, columns, *contenders = capsys.readouterr().out.strip().splitlines()

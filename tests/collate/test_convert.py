@@ -1,5 +1,7 @@
 """The `Stack` rule, bit for bit against torch."""
 
+import pickle
+
 import numpy as np
 import PIL.Image
 import pytest
@@ -7,7 +9,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fastcollate import Collate, CollateError, Stack, _core, _tensors
+from fastcollate import Collate, CollateError, Stack, _core
+from fastcollate._compat import tensors
 from strategies import plain, random_ndarray, seeds, shapes
 from support import assert_same, everywhere
 
@@ -53,7 +56,7 @@ def test_doubles_round_once_where_torchs_do(kernel):
     try:
         halves = Stack(dtype=torch.float16)([values])[0]
     finally:
-        _tensors.bind()
+        tensors.bind()
     with np.errstate(all="ignore"):
         assert_same_but_for_nan_bits(halves, torch.from_numpy(values.numpy().astype(np.float16)))
 
@@ -84,7 +87,9 @@ def test_normalising_any_layout(kernel, rng, shape, source, dtype):
     }
     last = {3: torch.channels_last, 4: torch.channels_last_3d}.get(len(shape))
     layout = last if last and rng.random() < 0.5 else torch.contiguous_format
-    batch = Collate(default=Stack(**arguments, memory_format=layout), threads=3)(samples)
+    batch = Collate(default=Stack(**arguments, channel_dim=0, memory_format=layout), threads=3)(
+        samples
+    )
     assert batch.is_contiguous(memory_format=layout)
     assert batch._base is None
     assert_same_but_for_nan_bits(batch.contiguous(), in_torch(map(plain, samples), **arguments))
@@ -178,3 +183,29 @@ def test_bad_samples(rule, samples, message):
 def test_bad_arguments(arguments):
     with pytest.raises(CollateError, match=f"^{next(iter(arguments))}"):
         Stack(**arguments)
+
+
+CLIPS = list(torch.arange(2 * 3 * 3 * 4 * 5).view(2, 3, 3, 4, 5).byte())
+MEAN = torch.tensor([1.0, 20, 50])
+
+
+@pytest.mark.parametrize("memory_format", [None, torch.channels_last_3d])
+@pytest.mark.parametrize(
+    ("channel_dim", "shape"), [(0, (3, 1, 1, 1)), (1, (3, 1, 1)), (-3, (3, 1, 1))]
+)
+def test_channel_dim(kernel, channel_dim, shape, memory_format):
+    rule = Stack(mean=MEAN, std=2, channel_dim=channel_dim, memory_format=memory_format)
+    assert torch.equal(rule(CLIPS), (torch.stack(CLIPS) - MEAN.view(shape)) / 2)
+    assert f"channel_dim={channel_dim}" in repr(pickle.loads(pickle.dumps(rule)))
+
+
+def test_ambiguous_channel_gives_a_warning():
+    with pytest.warns(UserWarning, match="Pass channel_dim"):
+        batch = pickle.loads(pickle.dumps(Stack(mean=MEAN)))(CLIPS)
+    assert torch.equal(batch, torch.stack(CLIPS) - MEAN.view(3, 1, 1, 1))
+
+
+@pytest.mark.parametrize("channel_dim", [2, 4, -5])
+def test_channel_dim_that_does_not_have_the_channels(channel_dim):
+    with pytest.raises(CollateError, match=f"channel_dim={channel_dim}"):
+        Stack(mean=MEAN, channel_dim=channel_dim)(CLIPS)

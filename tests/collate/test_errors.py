@@ -2,6 +2,7 @@
 
 import collections
 import re
+from pathlib import Path
 
 import numpy as np
 import PIL.Image
@@ -41,13 +42,16 @@ BAD = {
     "None after a tuple": ([(1,), None], "sample 1: ", "drop_none=True"),
     "None after a dict": ([{"a": 1}, None], "sample 1: ", "drop_none=True"),
     "None after numbers": ([1, 2, None, 3], "sample 2: ", "drop_none=True"),
-    "None in a field": ([(1, None)], "sample 0, field [1]: ", "Collate({1: Keep()})"),
+    "None in a field": ([(1, None), (1, 2)], "sample 0, field [1]: ", "Collate({1: Keep()})"),
     "string after a number": ([1, "a"], "sample 1: expected int as in sample 0, got str"),
     "image": ([(PIL.Image.new("RGB", (2, 2)),)], "field [0]", "Stack(permute=(2, 0, 1))"),
     "set": ([{"tags": {1}}], "sample 0, field ['tags']: ", "got set"),
     "complex": ([1j], "got complex"),
     "huge integer": ([1, 2**63], "sample 1: ", "does not fit int64"),
-    "dates": ([np.array(["2020"], "M8[Y]")], "sample 0: ", "datetime64"),
+    "records": ([np.zeros(1, "i4,i4")], "sample 0: ", "no dtype"),
+    "path then set": ([Path("a"), {1}], "sample 1: ", "got set"),
+    "grey among colour": ([torch.ones(3, 8, 8), torch.ones(1, 9, 8)], "sample 1: ", "RGB"),
+    "grey without an axis": ([np.ones((8, 8, 3)), np.ones((8, 8))], "sample 1: ", "RGB"),
     "objects": ([np.array([{}], object)], "sample 0: ", "array of object"),
     "no common dtype": ([ONE.to(torch.uint16), ONE.to(torch.int8)], "sample 1: ", "torch.int8"),
     "sparse": ([ONE.to_sparse()], "sample 0: ", "sparse"),
@@ -152,6 +156,7 @@ def test_memory_running_out(run, length):
 
 
 @linux_only
+@pytest.mark.slow
 def test_address_space_cap_frees_idle_buffers_then_raises():
     printed = run_python("""
         import resource, psutil, torch, fastcollate

@@ -275,3 +275,40 @@ def test_lengths_are_in_the_order_of_dims():
 def test_advice_fits_what_the_field_holds(collate, samples, message):
     with pytest.raises(CollateError, match=message):
         collate(samples)
+
+
+@pytest.mark.parametrize("form", ["array", "list", "grad"])
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("permute", [None, (2, 0, 1)])
+@pytest.mark.parametrize("multiple_of", [1, 4])
+def test_conversion_applies_to_the_samples_and_not_to_the_padding(
+    kernel, form, side, permute, multiple_of
+):
+    rng = np.random.default_rng(0)
+    images = [
+        torch.from_numpy(rng.integers(0, 256, (h, w, 3), np.uint8))
+        for h, w in [(5, 70), (90, 2), (0, 4)]
+    ]
+    mean, std = torch.tensor([1.0, 2, 3]), torch.tensor([2.0, 3, 5])
+    done = [((image * 0.5 - mean) / std).permute(permute or (0, 1, 2)) for image in images]
+    options = {"side": side, "dims": (0, 1, 2), "multiple_of": multiple_of, "with_mask": True}
+    rule = Pad(
+        -7,
+        permute=permute,
+        scale=0.5,
+        mean=mean,
+        std=std,
+        channel_dim=0 if permute else -1,
+        **options,
+    )
+    if form == "list":
+        images, done = [image.tolist() for image in images[:2]], done[:2]
+    elif form == "grad":
+        images = [image.float().requires_grad_() for image in images]
+    batch = rule(images)
+    assert_same(batch._replace(data=batch.data.detach()), Pad(-7, **options)(done))
+
+
+def test_padding_inside_uneven_lists_is_not_normalised():
+    batch = Pad(-1, scale=2, permute=(1, 0))([[[1, 2], [3]], [[4]]])
+    assert batch.tolist() == [[[2, 6], [4, -1]], [[8, -1], [-1, -1]]]

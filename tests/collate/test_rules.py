@@ -22,7 +22,7 @@ from fastcollate import (
     pad,
 )
 from strategies import TORCH_DTYPES, Pair, random_tensor, seeds
-from support import Counts, Filled, Frozen, Numbered, assert_same, everywhere, loader, row
+from support import Counts, Filled, Frozen, Numbered, assert_same, everywhere, fetch, loader, row
 
 BOXES = [torch.empty(0, 4), torch.ones(2, 4)]
 
@@ -190,13 +190,13 @@ def test_same_result_over_the_in_place_datasets(name, collate, workers):
 
 def test_row_dataset_with_a_list_of_numbers():
     dataset = Filled({"ids": [0, 0]}, lambda index, out: out.update(ids=[index, 7]))
-    assert pad(dataset.__getitems__([1, 2]))["ids"].tolist() == [[1, 7], [2, 7]]
+    assert fetch(dataset, [1, 2], pad)["ids"].tolist() == [[1, 7], [2, 7]]
 
 
 def test_field_that_needs_no_rule_is_still_copied_once():
     samples = [{"image": row(i), "ids": [1] * i} for i in range(6)]
     expected, counted = pad(samples), Counts()
-    assert_same(pad(BatchDataset(samples).__getitems__(range(6))), expected)
+    assert_same(fetch(BatchDataset(samples), range(6), pad), expected)
     assert counted.reused + counted.allocated == 1
 
 

@@ -1,5 +1,7 @@
 """What is not plain CPU data goes to torch, and `stats()` says why."""
 
+import logging
+
 import numpy as np
 import pytest
 import torch
@@ -9,8 +11,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import default_collate
 from torch.utils.data._utils.collate import default_collate_fn_map
 
-from fastcollate import _tensors, stack
-from support import Counts, assert_same, everywhere, rows
+from fastcollate import ArrayDataset, BatchDataset, stack
+from fastcollate._collate.walk import Walk
+from fastcollate._compat import tensors
+from support import Counts, assert_same, everywhere, fetch, loader, rows
 
 
 class Tagged(torch.Tensor):
@@ -19,7 +23,7 @@ class Tagged(torch.Tensor):
 
 @pytest.mark.skipif(not hasattr(torch.Tensor, "__dlpack_c_exchange_api__"), reason="older torch")
 def test_plain_tensors_are_read_without_python(monkeypatch):
-    monkeypatch.setattr(_tensors, "why_not_plain", None)
+    monkeypatch.setattr(tensors, "why_not_plain", None)
     assert_same(stack(rows()), torch.stack(rows()))
 
 
@@ -115,3 +119,39 @@ def test_registered_types_are_read_at_call_time(monkeypatch, kind):
     monkeypatch.setitem(default_collate_fn_map, kind, describe)
     assert_same(stack(samples), default_collate(samples))
     assert_same(stack(["a"]), default_collate(["a"]))
+    assert_same(
+        fetch(BatchDataset([[*fields, sample] for sample in rows()]), range(4)),
+        default_collate([[*fields, sample] for sample in rows()]),
+    )
+    arrays = ArrayDataset(x=torch.ones(4, 2), y=np.ones((4, 2)))
+    assert_same(fetch(arrays, range(4)), fetch(arrays, range(4), default_collate))
+
+
+@pytest.mark.skipif(not tensors.direct, reason="older torch")
+def test_registered_type_leaves_the_others_to_the_native_walk(monkeypatch):
+    monkeypatch.setitem(default_collate_fn_map, Box, lambda batch, collate_fn_map: len(batch))
+    visited, visit = [], Walk.visit
+    monkeypatch.setattr(Walk, "visit", lambda *a: visited.append(type(a[1][0])) or visit(*a))
+    samples = [{"x": (sample, 1, "a"), "box": Box()} for sample in rows()]
+    assert_same(stack(samples), default_collate(samples))
+    assert visited == [Box]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_fallback_is_counted_each_time_and_logged_once(caplog, workers):
+    caplog.set_level(logging.INFO, "fastcollate")
+    source, counted = (
+        loader([torch.ones(2).as_subclass(Tagged)] * 16, num_workers=workers),
+        Counts(),
+    )
+    assert len([*source, *source]) == counted.fallbacks("tensor subclass") == 8
+    (message,) = caplog.messages
+    assert "test_stack_fallbacks.Tagged" in message
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_fallback_of_a_large_field_warns_once(workers):
+    samples = [torch.ones(1 << 16).as_subclass(Tagged)] * 16
+    with pytest.warns(UserWarning, match="slower path: tensor subclass") as caught:
+        list(loader(samples, num_workers=workers))
+    assert sum("slower path" in str(each.message) for each in caught) == 1

@@ -3,16 +3,20 @@
 import collections
 import copy
 import dataclasses
+import datetime
+import enum
 import io
+import pathlib
 import pickle
 import types
+import uuid
 
 import numpy as np
 import pytest
 import torch
 from torch.utils.data import default_collate
 
-from fastcollate import Collate, stack
+from fastcollate import ArrayDataset, Collate, Stack, pad, stack
 from strategies import TORCH_DTYPES, Pair, plain
 from support import Frozen, Plain, assert_same, everywhere, rows
 
@@ -35,7 +39,7 @@ AS_IN_TORCH = {
     "zero-size": [torch.empty(0, 4)] * 3,
     "every dtype": [[torch.ones(2).to(dtype) for dtype in TORCH_DTYPES]] * 2,
     "frozen parameter": [torch.nn.Parameter(torch.ones(2), requires_grad=False)] * 2,
-    "masked array": [np.ma.masked_array([1, 2], [0, 1])] * 2,
+    "masked array": [np.ma.masked_array([1, 2], [0, 0])] * 2,
     "tuple": [(1, "a"), (2, "b")],
     "tuple then list": [(1, 2), [3, 4]],
     "float": [1.5, 2],
@@ -48,7 +52,6 @@ AS_IN_TORCH = {
     "NumPy strings": [np.str_("a"), np.str_("b")],
     "named tuple": [Pair(1, {"a": b"x"}), Pair(2, {"a": b"y"})],
     "keys in another order": [{"a": 1, "b": 2}, {"b": 3, "a": 4}],
-    "an extra key": [{"a": 1}, {"a": 2, "b": 3}],
     "dict then OrderedDict": [{"a": 1}, collections.OrderedDict(a=2)],
     "defaultdict": [collections.defaultdict(int, a=1), collections.defaultdict(int)],
     "range": [range(2), range(2, 4)],
@@ -162,3 +165,93 @@ def test_collate_pickles_and_shows_its_arguments():
     collate = pickle.loads(pickle.dumps(Collate(pin_memory=False, threads=2)))
     assert repr(collate) == "Collate(pin_memory=False, threads=2)"
     assert pickle.loads(pickle.dumps(stack)) is stack
+
+
+@pytest.mark.parametrize("other", ["f4", "f8"])
+def test_array_flipped_on_an_axis_of_size_one(other):
+    samples = [GRID[..., None][..., ::-1], np.ones((3, 4, 1), other)]
+    assert_same(stack(samples), default_collate([sample.copy() for sample in samples]))
+
+
+class Split(enum.Enum):
+    TRAIN, TEST = 1, 2
+
+
+LISTED = [
+    [pathlib.Path("a.png"), pathlib.PurePosixPath("b.png")],
+    [datetime.datetime(2020, 1, 2), datetime.date(2020, 1, 3)],
+    [datetime.time(1), datetime.timedelta(2)],
+    [np.datetime64("2020"), np.datetime64("2021")],
+    [np.timedelta64(1, "s"), np.timedelta64(2, "s")],
+    [np.array(["2020"], "M8[Y]")] * 2,
+    [Split.TRAIN, Split.TEST],
+    [uuid.UUID(int=1), None],
+    [None, "a"],
+    [None, None],
+]
+
+
+@pytest.mark.parametrize("collate", [stack, pad])
+@pytest.mark.parametrize("values", LISTED, ids=repr)
+def test_values_that_no_tensor_holds_come_back_as_a_list(values, collate):
+    assert_same(collate([(1, value) for value in values]), [torch.tensor([1, 1]), values])
+
+
+@pytest.mark.parametrize(
+    "collate", [stack, pad, Stack(scale=1), lambda grids: ArrayDataset(np.ma.stack(grids))[:]]
+)
+def test_masked_values_give_a_warning(collate):
+    grid = np.ma.masked_greater(np.array([1, 9.97e36], np.float32), 1e30)
+    with pytest.warns(UserWarning, match="masked elements"):
+        collate([np.ma.array(grid.filled(0)), grid])
+
+
+@pytest.mark.parametrize("collate", [stack, pad])
+@pytest.mark.parametrize("kind", [dict, collections.OrderedDict])
+def test_key_that_the_first_sample_lacks_gives_a_warning(kind, collate):
+    samples = [{"x": kind(a=1)}, {"x": kind(a=2, negative=3)}]
+    with pytest.warns(UserWarning, match=r"keys \['negative'\] of field \['x'\]"):
+        assert_same(collate(samples), default_collate(samples))
+
+
+class ItemsAreAttributes(dict):
+    def __init__(self, **items):
+        super().__init__(items)
+        self.__dict__ = self
+
+
+class MirrorsItems(dict):
+    def __init__(self, **items):
+        super().__init__(items)
+        vars(self).update(items)
+
+
+class WrapsADict(collections.abc.MutableMapping):
+    def __init__(self, **items):
+        self.inner = items
+
+    x = property(lambda self: self.inner["x"])
+
+    def __getitem__(self, key):
+        return self.inner[key]
+
+    def __setitem__(self, key, value):
+        self.inner[key] = value
+
+    def __delitem__(self, key):
+        del self.inner[key]
+
+    def __iter__(self):
+        return iter(self.inner)
+
+    def __len__(self):
+        return len(self.inner)
+
+
+@everywhere
+@pytest.mark.parametrize("kind", [ItemsAreAttributes, MirrorsItems, WrapsADict])
+def test_attribute_of_a_mapping_is_the_batch_and_the_samples_stay(run, kind):
+    samples = [kind(x=1), kind(x=2)]
+    batch = run(samples)
+    assert (type(batch), batch.x.tolist(), batch["x"].tolist()) == (kind, [1, 2], [1, 2])
+    assert samples[0].x == samples[0]["x"] == 1

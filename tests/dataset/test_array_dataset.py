@@ -8,10 +8,21 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.data import ConcatDataset, Subset, TensorDataset, default_collate, random_split
 
-from fastcollate import ArrayDataset, BatchDataset, CollateError, stack
-from fastcollate._collate.prefilled import Prefilled
+from fastcollate import (
+    ArrayDataset,
+    BatchDataset,
+    Collate,
+    CollateError,
+    Concat,
+    DataLoader,
+    Pad,
+    Stack,
+    pad,
+    stack,
+)
+from fastcollate._batch.columns import Selection
 from strategies import NUMPY_DTYPES, plain, random_ndarray, seeds, shapes
-from support import assert_same, linux_only
+from support import Counts, assert_same, fetch, linux_only, modes
 
 
 @given(seeds, shapes.filter(lambda shape: shape and shape[0]), st.sampled_from(NUMPY_DTYPES))
@@ -42,7 +53,7 @@ def test_named_arrays_of_every_kind(collate):
     }
     expected = [{name: array[i] for name, array in arrays.items()} for i in (4, -5, 4)]
     dataset = ArrayDataset(**arrays)
-    assert_same(collate(dataset.__getitems__([4, -5, 4])), collate(expected))
+    assert_same(fetch(dataset, [4, -5, 4], collate), collate(expected))
     assert_same(dataset[4], expected[0])
 
 
@@ -56,6 +67,9 @@ def test_named_arrays_of_every_kind(collate):
         [np.int8(1), torch.tensor(3)],
         torch.tensor([False, True, False, True]),
         [False, True, False, True],
+        list(torch.tensor([False, True, False, True])),
+        list(np.array([False, True, False, True])),
+        torch.tensor([0, 1, 0, 1], dtype=torch.uint8),
     ],
 )
 def test_ways_to_ask_for_a_batch(index):
@@ -99,18 +113,19 @@ OTHERS = {
 
 
 @pytest.mark.parametrize("name", GATHERED | OTHERS)
-def test_batch_dataset_gathers_tensor_datasets(name):
+def test_batch_dataset_gathers_tensor_datasets(name, monkeypatch):
     dataset = (GATHERED | OTHERS)[name]
     indices = [*range(len(dataset) - 1, -len(dataset), -3), 0]
-    samples = BatchDataset(dataset).__getitems__(indices)
-    assert isinstance(samples, Prefilled) == (name in GATHERED)
-    assert_same(stack(samples), default_collate([dataset[i] for i in indices]))
+    expected = default_collate([dataset[i] for i in indices])
+    if name in GATHERED:
+        monkeypatch.setattr(TensorDataset, "__getitem__", None)
+    assert_same(fetch(BatchDataset(dataset), indices), expected)
     with pytest.raises(IndexError, match="index 1000 "):
         BatchDataset(dataset)[[0, 1000]]
 
 
 def test_override_is_used_without_a_wrapper_too():
-    assert stack(OTHERS["ArrayDataset override"].__getitems__([1, 2]))[1].tolist() == [-1, -2]
+    assert fetch(OTHERS["ArrayDataset override"], [1, 2])[1].tolist() == [-1, -2]
 
 
 def test_subset_that_points_outside_its_dataset():
@@ -183,3 +198,94 @@ def test_memmap_that_its_file_no_longer_shows_pickles_its_contents(path, change)
         np.save(path, -GRID)
     dataset = pickle.loads(pickle.dumps(ArrayDataset(mapped)))
     assert_same(dataset[:], [torch.from_numpy(np.array(mapped))])
+
+
+@pytest.mark.parametrize("has_proc", [pytest.param(True, marks=linux_only), False])
+@pytest.mark.parametrize("change", ["rename", "relink"])
+def test_memmap_does_not_follow_its_name_to_another_file(path, change, has_proc, monkeypatch):
+    if not has_proc:
+        monkeypatch.setattr("fastcollate._system.PROC", path.parent)
+    (link := path.with_name("latest.npy")).symlink_to(path)
+    dataset = ArrayDataset(np.memmap(str(link), np.float32, "r", 128, GRID.shape))
+    if change == "rename":
+        path.rename(path.with_name("old one.npy"))
+        np.save(path, -GRID)
+    else:
+        np.save(path.with_name("new.npy"), -GRID)
+        link.unlink()
+        link.symlink_to(path.with_name("new.npy"))
+    pickled = pickle.dumps(dataset)
+    assert_same(pickle.loads(pickled)[:], [torch.from_numpy(GRID)])
+    assert (len(pickled) < 1000) == has_proc
+
+
+@pytest.mark.parametrize("mapped", [False, True])
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda a: np.lib.stride_tricks.sliding_window_view(a.reshape(-1)[:9000], 100)[::-3],
+        lambda a: np.broadcast_to(a[7], (500, 300)),
+    ],
+)
+def test_overlapping_view_pickles_no_more_than_its_memory(path, mapped, view):
+    pickled = pickle.dumps(ArrayDataset(view(np.load(path, "r" if mapped else None))))
+    assert len(pickled) < (1000 if mapped else 37_000)
+    assert_same(pickle.loads(pickled)[:], [torch.from_numpy(view(GRID).copy())])
+
+
+@pytest.mark.parametrize(
+    "mask", [[True, False], torch.ones(4, 2, dtype=torch.bool), list(torch.ones(4, 1).bool())]
+)
+def test_mask_of_another_shape_is_refused(mask):
+    with pytest.raises(IndexError, match="expected a mask of length 4"):
+        ArrayDataset(torch.arange(4))[mask]
+
+
+CONVERTING = [
+    Stack(dtype=torch.float32),
+    Stack(dtype=torch.int64),
+    Stack(scale=0.5, mean=(1, 2, 3), std=(2, 4, 8), channel_dim=0),
+    Stack(permute=(1, 0), mean=(1, 2, 3), channel_dim=1, dtype=torch.bfloat16),
+    Pad(-1, dims=1, multiple_of=8, dtype=torch.int32, with_mask=True),
+    Concat(with_offsets=True),
+]
+
+
+@pytest.mark.parametrize("rule", CONVERTING, ids=repr)
+@pytest.mark.parametrize(("width", "count"), [(1, 9), (5, 3000), (400, 100), (70_001, 25)])
+def test_rule_copies_a_selection_in_one_pass(kernel, rule, width, count, monkeypatch):
+    rng = np.random.default_rng(0)
+    array = rng.integers(0, 256, (11, 3, width), np.uint8)
+    indices = rng.integers(0, 11, count).tolist()
+    expected = rule([array[i] for i in indices])
+    monkeypatch.setattr(Selection, "__iter__", None)
+    counted = Counts()
+    assert_same(fetch(ArrayDataset(array), indices, Collate({0: rule})), [expected])
+    assert counted.reused + counted.allocated <= 1 + isinstance(rule, Pad)  # and its mask
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64, torch.uint8])
+def test_selected_numbers_are_checked_as_single_ones_are(dtype):
+    dataset, collate = ArrayDataset(np.array([1, 300], "i2")), Collate({0: Stack(dtype=dtype)})
+    if dtype is torch.uint8:
+        with pytest.raises(CollateError, match="cannot hold 300"):
+            fetch(dataset, [0, 1], collate)
+    else:
+        assert_same(fetch(dataset, [0, 1], collate), [torch.tensor([1, 300], dtype=dtype)])
+
+
+def test_object_array_of_token_lists():
+    tokens = np.array([[1, 2], [3]], object)
+    assert fetch(ArrayDataset(ids=tokens), [1, 0], pad)["ids"].tolist() == [[3, 0], [1, 2]]
+
+
+@modes("inline", "threads", "split-threads")
+@pytest.mark.parametrize("as_rule", [False, True])
+def test_collate_function_that_writes_to_its_samples_leaves_the_arrays_alone(mode, as_rule):
+    def negate(rows):
+        return torch.stack([row.neg_() for row in rows])
+
+    dataset = ArrayDataset(torch.ones(6, 3))
+    collate = Collate({0: negate}) if as_rule else lambda samples: [negate(x for (x,) in samples)]
+    assert_same(list(DataLoader(dataset, 6, collate_fn=collate, **mode)), [[-torch.ones(6, 3)]])
+    assert (dataset.arrays[0] == 1).all()

@@ -2,6 +2,7 @@ import collections
 import copy
 import gc
 import itertools
+import operator
 import pickle
 import threading
 import traceback
@@ -15,6 +16,7 @@ from torch.utils.data import Subset, default_collate
 
 import fastcollate
 from fastcollate import BatchDataset, Collate, CollateError, stack
+from fastcollate._batch.buffer import BatchBuffer
 from strategies import Pair
 from support import (
     Counts,
@@ -23,8 +25,10 @@ from support import (
     NumberedStream,
     assert_same,
     eventually,
+    fetch,
     intact,
     loader,
+    outcome,
     row,
     rows,
 )
@@ -56,10 +60,8 @@ def test_gives_what_the_plain_dataset_gives(shape, collate, threads):
 
 @pytest.mark.parametrize("shape", SHAPES)
 def test_samples_keep_their_types(shape):
-    def contiguous(samples):
-        return torch.utils._pytree.tree_map_only(torch.Tensor, torch.Tensor.contiguous, samples)
-
-    assert_same(list(BatchDataset(make(shape)).__getitems__(range(12))), contiguous(make(shape)))
+    plain = make(shape)
+    assert all(map(operator.is_, fetch(BatchDataset(plain), range(12), list), plain))
 
 
 def test_dataclass_samples():
@@ -136,15 +138,14 @@ def test_collate_function_may_change_the_list(edit, collate):
     def plain():
         return [{"x": row(i), "y": i} for i in range(6)]
 
-    samples = BatchDataset(plain()).__getitems__(range(6))
-    assert isinstance(samples, list)
-    assert_same(collate(edit(samples)), default_collate(edit(plain())))
+    batch = fetch(BatchDataset(plain()), range(6), lambda samples: collate(edit(samples)))
+    assert_same(batch, default_collate(edit(plain())))
 
 
 @pytest.mark.parametrize("collate", [torch.stack, torch.cat, pad_sequence, np.stack, np.array])
 @pytest.mark.filterwarnings("ignore:__array__ implementation")
 def test_native_functions_can_read_the_list(collate):
-    assert_same(collate(BatchDataset(rows()).__getitems__(range(4))), collate(rows()))
+    assert_same(fetch(BatchDataset(rows()), range(4), collate), collate(rows()))
 
 
 def test_collating_twice_gives_two_batches():
@@ -173,16 +174,18 @@ ODD = [
 @pytest.mark.parametrize("threads", [1, 3])
 @pytest.mark.parametrize("position", [0, 1, 2, 5])
 @pytest.mark.parametrize("odd", ODD)
-def test_a_sample_that_differs_reaches_the_collate_function(odd, position, threads):
+def test_a_sample_that_differs_gives_the_plain_result_or_error(odd, position, threads):
     plain = [Numbered()[i] for i in range(6)]
     plain[position] = odd
-    assert_same(list(BatchDataset(plain, threads=threads).__getitems__(range(6))), plain)
+    assert_same(
+        outcome(fetch, BatchDataset(plain, threads=threads), range(6)), outcome(stack, plain)
+    )
 
 
 def test_samples_that_differ_give_stacks_result_or_error():
     plain = [*rows(), row(0).double(), None, row(0, 5)]
     assert_same(BatchDataset(plain)[:5], default_collate(plain[:5]))
-    dropped = Collate(drop_none=True)(BatchDataset(plain).__getitems__([0, 1, 5, 2]))
+    dropped = fetch(BatchDataset(plain), [0, 1, 5, 2], Collate(drop_none=True))
     assert_same(dropped, default_collate(plain[:3]))
     with pytest.raises(CollateError, match="sample 3: expected shape"):
         BatchDataset(plain)[[0, 1, 2, 6]]
@@ -309,7 +312,7 @@ def test_pinned_when_the_collate_function_says_so(fake_cuda, workers, in_use):
     for batch in loader(BatchDataset(Numbered(16)), num_workers=workers, collate_fn=collate):
         assert intact(batch)
         assert all(map(fake_cuda.is_pinned, batch))
-    assert workers or (fastcollate.stats()["buffers"] == 0) == in_use
+    assert workers or fastcollate.stats()["buffers"] == 0
 
 
 def first_array(sample):
@@ -332,10 +335,10 @@ def test_batch_and_samples_stay_apart_once_collated(shape, mode):
         with mode():
             for indices in ([0, 1, 2, 3], [4, 5, 6, 7]):
                 plain = [SHAPES[shape](index) for index in indices]
-                assert_same(collate(wrapped.__getitems__(indices)), collate(plain))
+                assert_same(fetch(wrapped, indices, collate), collate(plain))
 
 
-def test_reading_samples_after_editing_the_batch_reloads_only_once():
+def test_reading_samples_after_editing_the_batch_loads_nothing_again():
     loads = itertools.count()
 
     class Drawn(Numbered):
@@ -347,14 +350,7 @@ def test_reading_samples_after_editing_the_batch_reloads_only_once():
         return stack(samples)[0].add_(0), torch.tensor([label for _, label in samples])
 
     assert all(map(intact, loader(BatchDataset(Drawn(40)), num_workers=0, collate_fn=collate)))
-    assert next(loads) == 40 + 4
-
-
-def test_samples_pass_for_a_list_by_type():
-    samples = BatchDataset(make("tuple")).__getitems__([0, 1, 2, 3])
-    negated = torch.utils._pytree.tree_map_only(torch.Tensor, torch.neg, samples)
-    assert_same([sample[0] for sample in negated], [-sample for sample in rows()])
-    assert_same(type(samples)(sample[1] for sample in samples), [0, 1, 2, 3])
+    assert next(loads) == 40
 
 
 def test_shallow_copy_has_attributes_of_its_own():
@@ -384,3 +380,63 @@ def test_mapping_that_transforms_its_items():
 
     samples = [Doubling(x=sample) for sample in rows()]
     assert_same(BatchDataset(samples)[:], default_collate(samples))
+
+
+def test_state_follows_a_new_dataset():
+    wrapped, other = BatchDataset(Batched()), Batched()
+    other.set_epoch(7)
+    wrapped.dataset = other
+    assert wrapped.state_dict() == {"epoch": 7}
+    wrapped.load_state_dict({"epoch": 8})
+    assert other.epoch == 8
+    wrapped.dataset = [1]
+    assert not hasattr(wrapped, "state_dict")
+
+
+@pytest.mark.parametrize("view", [lambda a: a, lambda a: a[:], torch.from_numpy])
+def test_dataset_that_refills_one_array_gives_torchs_batch(view):
+    class Refills(Numbered):
+        buffer = np.zeros(20_000, "f4")
+
+        def __getitem__(self, index):
+            self.buffer[:] = index
+            return view(self.buffer)
+
+    assert_same(
+        list(loader(BatchDataset(Refills(24)), num_workers=0)),
+        list(loader(Refills(24), num_workers=0, collate_fn=None)),
+    )
+
+
+def test_only_samples_that_are_made_anew_keep_being_copied_early(monkeypatch):
+    early, finish = [], BatchBuffer.finish
+    monkeypatch.setattr(BatchBuffer, "finish", lambda *a: early.append(1) or finish(*a))
+
+    class Recycling(Numbered):  # as an allocator does, once each sample has been dropped
+        ring = torch.empty(3, 8192, dtype=torch.int32)
+
+        def __getitem__(self, index):
+            return self.ring[index % 3].copy_(row(index)), index
+
+    for dataset, expected in ((Recycling(160), 10), ([Numbered()[i] for i in range(160)], 1)):
+        early.clear()
+        assert all(map(intact, loader(BatchDataset(dataset), batch_size=16, num_workers=0)))
+        assert len(early) == expected
+
+
+def test_rule_that_writes_to_its_values_is_seen_in_a_field_that_shares_their_memory():
+    class Twice(Numbered):
+        def __getitem__(self, index):
+            return (data := row(index))[:5], data
+
+    collate = Collate({0: lambda heads: [head.zero_() for head in heads]})
+    assert_same(fetch(BatchDataset(Twice()), range(8), collate), fetch(Twice(), range(8), collate))
+
+
+def test_wrapper_without_a_frame_gets_samples():
+    class Compiled:  # as a Cython class would, it calls on with no Python frame
+        __getitems__ = BatchDataset(Numbered()).__getitems__
+
+    counted = Counts()
+    assert intact(fetch(Compiled(), range(8)))
+    assert counted.fallbacks("batch not built in place") == 1

@@ -64,6 +64,7 @@ def test_inside_a_subset_with_torchs_collate(dataset):
 
 
 @pytest.mark.parametrize("method", ["spawn", pytest.param("forkserver", marks=linux_only)])
+@pytest.mark.slow
 def test_in_a_worker_that_gets_it_pickled(dataset, method):
     assert_same(list(loader(dataset, num_workers=1, multiprocessing_context=method)), expected())
 

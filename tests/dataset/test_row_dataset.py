@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import default_collate
+from torch.utils.data import ConcatDataset, Subset, default_collate
 
-from fastcollate import BatchDataset, CollateError, stack
-from support import WIDTH, Counts, Filled, assert_same, row
+from fastcollate import BatchDataset, CollateError, DataLoader, stack
+from support import WIDTH, Counts, Filled, assert_same, fetch, modes, row
 
 
 def sample(i):
@@ -29,7 +29,7 @@ def fill_sample(index, out):
 @pytest.mark.parametrize("collate", [stack, default_collate, list])
 def test_rows_mirror_the_example(collate, options):
     dataset = Filled(sample(0), fill_sample, **options)
-    assert_same(collate(dataset.__getitems__([3, -1, 3])), collate([sample(i) for i in (3, 9, 3)]))
+    assert_same(fetch(dataset, [3, -1, 3], collate), collate([sample(i) for i in (3, 9, 3)]))
     assert_same(dataset[-2], sample(8))
 
 
@@ -134,3 +134,33 @@ def test_bad_arguments(like, options, message):
 def test_fill_that_would_lose_data_is_refused(fill, message):
     with pytest.raises(CollateError, match=message):
         Filled({"x": torch.ones(2), "y": np.uint8(0)}, fill)[[0, 1]]
+
+
+def fill_row(index, out):
+    out[0].copy_(row(index, 20_000))
+    out[1][...] = index
+
+
+ROWS = Filled((row(0, 20_000), 0), fill_row)
+AROUND = {
+    "bare": ROWS,
+    "subset": Subset(ROWS, range(9, -1, -1)),
+    "concat": BatchDataset(ConcatDataset([Subset(ROWS, [1, 2, 3]), Subset(ROWS, range(7))])),
+}
+
+
+@modes("inline", "threads", "split", "split-threads")
+@pytest.mark.parametrize("name", AROUND)
+def test_rows_are_written_in_place_through_any_wrapper(name, mode):
+    expected = [default_collate([AROUND[name][i] for i in range(at, at + 5)]) for at in (0, 5)]
+    counted = Counts()
+    assert_same(list(DataLoader(AROUND[name], 5, **mode)), expected)
+    assert counted.reused + counted.allocated == 2
+
+
+@pytest.mark.parametrize("collate", [stack, list])
+@pytest.mark.parametrize("indices", [[0, 11, 1, 21], [11, 0, 21, 12], [21, 0, 11, 1]])
+def test_concatenation_with_other_kinds_of_dataset(indices, collate):
+    wider = Filled((row(0, 20_000).long(), 0.0), fill_row)
+    mixed = ConcatDataset([ROWS, [(row(-i, 20_000), i) for i in range(10)], wider])
+    assert_same(fetch(BatchDataset(mixed), indices, collate), fetch(mixed, indices, collate))

@@ -55,6 +55,14 @@ def assert_same(actual, expected):
         assert actual == expected
 
 
+def outcome(function, *arguments):
+    """Its result, or the type and message of its error."""
+    try:
+        return function(*arguments)
+    except Exception as error:
+        return type(error), str(error)
+
+
 def in_worker(samples, collate=fastcollate.stack):
     source = DataLoader(samples, len(samples), num_workers=1, collate_fn=collate, timeout=60)
     batches = iter(source)
@@ -131,6 +139,11 @@ def loader(dataset=None, **options):
     options = defaults | options
     options.setdefault("timeout", 60 if options["num_workers"] else 0)
     return DataLoader(Numbered() if dataset is None else dataset, **options)
+
+
+def fetch(dataset, indices, collate=fastcollate.stack):
+    """One batch through torch's loader, which is how a dataset gets to build it in place."""
+    return next(iter(DataLoader(dataset, batch_sampler=[indices], collate_fn=collate)))
 
 
 MODES = {

@@ -60,6 +60,7 @@ def test_batches_are_right_and_slabs_are_recycled(method, start, dataset, persis
 
 
 @pytest.mark.parametrize("start", [None, use_file_system], ids=["descriptor", "file_system"])
+@pytest.mark.slow
 def test_spawned_workers(start):
     counted = Counts()
     assert_whole_epoch(loader(multiprocessing_context="spawn", worker_init_fn=start))
@@ -179,6 +180,7 @@ def test_batches_take_no_room_in_dev_shm():
     assert slab_mappings() == len(held)
 
 
+@pytest.mark.slow
 def test_more_batches_and_fields_than_descriptors():
     printed = run_python("""
         import resource
@@ -191,6 +193,7 @@ def test_more_batches_and_fields_than_descriptors():
     assert printed.split() == ["True", "True"]
 
 
+@pytest.mark.slow
 def test_killed_worker_gives_an_error_and_leaves_its_batches():
     printed = run_python("""
         import multiprocessing, signal
@@ -213,6 +216,7 @@ def test_killed_worker_gives_an_error_and_leaves_its_batches():
 
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL], ids=["ctrl-c", "sigkill"])
+@pytest.mark.slow
 def test_nothing_outlives_an_interrupted_consumer(how):
     command = python_command("""
         from support import Numbered, loader

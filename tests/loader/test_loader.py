@@ -16,7 +16,7 @@ from torch.utils import data as stock
 from torch.utils.data.datapipes.iter import IterableWrapper
 
 import fastcollate
-from fastcollate import CollateError, DataLoader, _dataloader
+from fastcollate import BatchDataset, CollateError, DataLoader, _dataloader
 from support import (
     MODES,
     Numbered,
@@ -235,6 +235,7 @@ def test_conflicts_are_refused_at_construction(options, reason):
 
 
 @linux_only
+@pytest.mark.slow
 def test_one_warning_when_start_up_dominates(monkeypatch):
     monkeypatch.setattr(_dataloader, "_STALL_SECONDS", 0.1)
     options = {"num_workers": 1, "multiprocessing_context": "spawn"}
@@ -247,6 +248,7 @@ def test_one_warning_when_start_up_dominates(monkeypatch):
 
 
 @linux_only
+@pytest.mark.slow
 def test_no_warning_when_loading_dominates(monkeypatch):
     monkeypatch.setattr(_dataloader, "_STALL_SECONDS", 0)
     source = DataLoader(SlowStart(2), num_workers=1, multiprocessing_context="fork")
@@ -292,3 +294,76 @@ def test_indices_keep_their_type(mode, make):
         7,
         1,
     ]
+
+
+class Sized(Unsharded):
+    def __len__(self):
+        return 30
+
+
+@pytest.mark.parametrize("batch_size", [1, None])
+def test_warns_when_workers_repeat_an_iterable(batch_size):
+    source = DataLoader(Sized(), batch_size, num_workers=2)
+    assert len(source) == 30
+    with pytest.warns(UserWarning, match="Length of IterableDataset"):
+        assert sum(1 for _ in source) == 60
+
+
+class Uneven(stock.IterableDataset):
+    def __iter__(self):
+        worker = stock.get_worker_info().id
+        return (100 * worker + i for i in range([9, 0, 30, 2][worker]))
+
+
+@pytest.mark.parametrize("drop_last", [False, True])
+@pytest.mark.parametrize("prefetch_factor", [1, 3])
+def test_workers_whose_shares_end_early_are_skipped_as_by_torch(drop_last, prefetch_factor):
+    options = {"num_workers": 4, "drop_last": drop_last, "prefetch_factor": prefetch_factor}
+    ours = DataLoader(Uneven(), 2, persistent_workers=True, **options)
+    expected = list(stock.DataLoader(Uneven(), 2, **options))
+    assert_same([list(ours), list(ours)], [expected, expected])
+
+
+class Echo:
+    """Tells what it was asked for."""
+
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        return repr(index)
+
+
+@modes()
+@pytest.mark.parametrize(
+    "held",
+    [torch.arange(8), np.arange(8), torch.arange(8)[:, None], [slice(1), "a", (1, 2), True] * 2],
+    ids=["tensor", "ndarray", "column", "objects"],
+)
+def test_dataset_gets_the_index_objects_of_its_subset_or_sampler(mode, held):
+    for dataset, batches in (
+        (stock.Subset(Echo(), held), [[3, 1, 0, 6]]),
+        (Echo(), [held[:4], held[4:]]),
+    ):
+        expected = list(stock.DataLoader(dataset, batch_sampler=batches))
+        assert list(DataLoader(BatchDataset(dataset), batch_sampler=batches, **mode)) == expected
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+@modes("inline", "processes", "split-threads")
+@pytest.mark.parametrize(
+    "collate", [fastcollate.stack, fastcollate.pad, lambda s: fastcollate.Stack()(s)]
+)
+def test_loop_inside_a_compiled_function(mode, collate):
+    @torch.compile(backend="eager")
+    def epoch(source):
+        total = 0
+        for data, _ in source:
+            total = total + data[:, 0].sum()
+        return total
+
+    torch.compiler.reset()
+    assert epoch(DataLoader(BatchDataset(Numbered()), 8, collate_fn=collate, **mode)) == sum(
+        range(96)
+    )

@@ -154,6 +154,7 @@ def test_worker_killed_in_the_middle_of_a_message_does_not_hang_another_thread()
 
 @with_workers
 @persistence
+@pytest.mark.slow
 def test_timeout(mode, persistent):
     source = make(dataset := Faulty("stall"), mode, persistent_workers=persistent, timeout=0.7)
     batches = iter(source)
@@ -223,6 +224,7 @@ def test_tasks_that_fill_a_dead_workers_pipe_leave_no_thread():
 
 @with_workers
 @persistence
+@pytest.mark.slow
 def test_ctrl_c_stops_the_workers_while_the_traceback_lives(mode, persistent):
     source = make(dataset := Faulty("stall"), mode, persistent_workers=persistent)
     threading.Timer(0.7, signal.pthread_kill, (threading.get_ident(), signal.SIGINT)).start()
@@ -283,6 +285,7 @@ def test_failure_to_start_a_process(mode, monkeypatch):
         iter(make(Numbered(), mode, multiprocessing_context="fork"))
 
 
+@pytest.mark.slow
 def test_exit_in_the_middle_of_every_kind_of_epoch():
     assert (
         run_python("""

@@ -58,6 +58,7 @@ class Pickled(Numbered):
 
 
 @pytest.mark.parametrize("method", ["spawn", "forkserver"])
+@pytest.mark.slow
 def test_dataset_is_pickled_once_and_workers_start_side_by_side(method, monkeypatch):
     monkeypatch.setattr(Pickled, "times", 0)
     context = multiprocessing.get_context(method)
@@ -103,6 +104,7 @@ def test_dataset_that_cannot_be_pickled():
         iter(DataLoader(dataset, num_workers=2, multiprocessing_context="forkserver"))
 
 
+@pytest.mark.slow
 def test_scripts_own_globals_are_the_workers_as_with_torch(tmp_path):
     script = """
         import os, fastcollate
@@ -143,6 +145,7 @@ for split in (False, True):
 """
 
 
+@pytest.mark.slow
 def test_in_a_jupyter_kernel(tmp_path):
     pytest.importorskip("ipykernel")
     client = """

@@ -9,7 +9,15 @@ import torch
 from torch.utils import data as stock
 
 import fastcollate
-from fastcollate import ArrayDataset, BatchDataset, Collate, CollateError, DataLoader, RowDataset
+from fastcollate import (
+    ArrayDataset,
+    BatchDataset,
+    Collate,
+    CollateError,
+    DataLoader,
+    RowDataset,
+    _core,
+)
 from fastcollate._memory import placement
 from support import (
     MODES,
@@ -138,7 +146,7 @@ def test_every_worker_has_rows_of_every_batch():
 @pytest.mark.parametrize("depth", [1, 3])
 def test_buffers_follow_the_prefetch_depth_and_outlive_the_epoch(workers, depth, monkeypatch):
     """Even if the loop is slow to drop its last batch."""
-    monkeypatch.setattr("fastcollate._loader.split._DELAY_SECONDS", 0.01)
+    monkeypatch.setattr("fastcollate._loader.split._RETURN_SECONDS", 5)
     options = {"num_workers": workers, "prefetch_factor": depth, "split_batches": True}
     source = DataLoader(Numbered(240, width=512), 48, **options)
 
@@ -190,11 +198,10 @@ def test_next_batch_is_loaded_during_the_step(mode, kept):
 
 @both
 def test_loop_that_keeps_its_batches_is_waited_for_only_once(mode, monkeypatch):
-    monkeypatch.setattr("fastcollate._loader.split._MOST_DELAYS", 10**9)
-    batches = iter(DataLoader(Numbered(), 12, **mode))
-    held = [next(batches) for _ in range(3)]
-    assert eventually(lambda: batches._source._batches[0].started)
-    assert all(map(intact, held))
+    waits, wait = [], _core.wait_for_idle
+    monkeypatch.setattr(_core, "wait_for_idle", lambda *a: waits.append(a[-1]) or wait(*a))
+    assert all(map(intact, list(DataLoader(Numbered(), 12, **mode))))
+    assert sum(seconds > 0 for seconds in waits) == 1
 
 
 @linux_only
@@ -203,3 +210,20 @@ def test_idle_workers_let_go_of_freed_buffers():
     list(source)
     fastcollate.empty_cache()
     assert eventually(lambda: not any(slab_mappings(w.pid) for w in source._iterator._workers))
+
+
+@both
+@pytest.mark.parametrize("first", [0, 5])
+def test_collate_function_sees_attributes_and_strides(mode, first):
+    class Tagged(Numbered):
+        def __getitem__(self, index):
+            data, other = row(index), row(index).view(64, 128)
+            if index >= first:
+                data.tag, other = index, other.T.contiguous().T
+            return data, other
+
+    def describe(samples):
+        return [(vars(data), other.stride()) for data, other in samples]
+
+    expected = list(stock.DataLoader(Tagged(24), 12, collate_fn=describe))
+    assert list(DataLoader(Tagged(24), 12, collate_fn=describe, **mode)) == expected

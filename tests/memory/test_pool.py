@@ -159,6 +159,7 @@ def test_inputs_are_released():
 
 
 @pytest.mark.skipif((_system.available_memory() or 0) < 8 << 30, reason="needs 8 GiB")
+@pytest.mark.slow
 def test_batch_over_4_gib():
     line = torch.arange(1 << 20, dtype=torch.int32)
     batch = stack([line.expand(520, -1), (-line).expand(520, -1)])
@@ -223,6 +224,7 @@ def test_import_changes_nothing():
     assert printed == "True"
 
 
+@pytest.mark.slow
 def test_exit_with_batches_alive_and_a_thread_still_copying():
     printed = run_python("""
         import threading, time, torch, fastcollate

@@ -31,6 +31,7 @@ def run_all(dataset, size):
 
 
 @pytest.mark.skipif("asan" in os.environ.get("LD_PRELOAD", ""), reason="ASan holds freed memory")
+@pytest.mark.slow
 def test_stress():
     assert "2000 batches" in run_python("import stress; stress.main(2000, seed=1)")
 
@@ -43,6 +44,7 @@ def is_gone(process):
 
 
 @pytest.mark.parametrize("method", ["fork", "forkserver"])
+@pytest.mark.slow
 def test_killed_consumer_leaves_no_process_and_no_shared_memory(method):
     files = set(Path("/dev/shm").iterdir())
     code = f"""
@@ -70,6 +72,7 @@ def test_killed_consumer_leaves_no_process_and_no_shared_memory(method):
     assert {f for f in Path("/dev/shm").iterdir() if not f.name.startswith("sem.")} <= files
 
 
+@pytest.mark.slow
 def test_64_mb_of_dev_shm():
     mount = [
         "unshare",
@@ -85,17 +88,20 @@ def test_64_mb_of_dev_shm():
     assert subprocess.check_output([*mount, *python_command(code)], text=True).strip() == "True"
 
 
+@pytest.mark.slow
 def test_256_descriptors_with_more_batches_kept():
     limit = "import resource; resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))"
     assert run_python(limit + EVERY_MODE + "run_all(Numbered(800, 16_384), 2)") == "True"
 
 
+@pytest.mark.slow
 def test_one_cpu():
     one = "import os; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])"
     assert run_python(one + EVERY_MODE + "run_all(Numbered(64, 1 << 17), 16)") == "True"
 
 
 @reserves_address_space
+@pytest.mark.slow
 def test_address_space_cap():
     code = """
 import psutil, resource
@@ -115,6 +121,7 @@ run_all(Numbered(), 8)
 
 
 @reserves_address_space
+@pytest.mark.slow
 def test_no_thread_can_start():
     """A stack larger than the address space that is left makes each start fail."""
     code = """

@@ -46,10 +46,9 @@ def test_stored_report_and_error(stored):
     assert isinstance(stored["error"], fastcollate.CollateError)
 
 
+@pytest.mark.slow
 def test_an_old_name_opens_before_fastcollate_is_imported():
-    code = (
-        r"import pickle; print(pickle.loads(b'cfastcollate._loader.api\nDataLoader\n.'))"
-    )
+    code = r"import pickle; print(pickle.loads(b'cfastcollate._loader.api\nDataLoader\n.'))"
     assert run_python(code) == str(fastcollate.DataLoader)
 
 

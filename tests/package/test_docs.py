@@ -100,6 +100,7 @@ def test_pad_sequence_recipe(recipes, draw):
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.slow
 def test_hugging_face_recipe(recipes, draw):
     transformers, tokenizers = original("transformers"), original("tokenizers")
     words = tokenizers.models.WordLevel({"[UNK]": 0, "[PAD]": 1}, unk_token="[UNK]")
@@ -130,6 +131,7 @@ def test_detection_recipe(recipes):
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.slow
 def test_detr_recipe(recipes, draw):
     transformers = original("transformers")
     images = [torch.rand(3, height, width) for height, width in draw.integers(8, 60, (6, 2))]
@@ -143,6 +145,7 @@ def test_detr_recipe(recipes, draw):
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.slow
 def test_timm_recipe(recipes, draw):
     loaders = original("timm.data.loader")
     samples = [

@@ -46,6 +46,7 @@ def test_every_example_is_run():
 
 @linux_only
 @pytest.mark.parametrize("name", NEEDS)
+@pytest.mark.slow
 def test_example(name):
     if not all(map(importlib.util.find_spec, NEEDS[name])):
         pytest.skip("needs the frameworks extra")
@@ -53,12 +54,14 @@ def test_example(name):
 
 
 @linux_only
+@pytest.mark.slow
 def test_data_parallel():
     lines = sorted(torchrun(EXAMPLES / "data_parallel.py").splitlines())
     assert lines == [f"rank {rank}: 500 samples, identical weights" for rank in range(2)]
 
 
 @linux_only
+@pytest.mark.slow
 def test_ranks_share_the_machines_budgets():
     printed = torchrun("-m", "--", "fastcollate", "info", "--json")
     facts, _ = json.JSONDecoder().raw_decode(printed)

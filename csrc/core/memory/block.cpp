@@ -146,13 +146,6 @@ std::optional<MappedSlab> Block::slab() const {
   return std::nullopt;
 }
 
-void Block::pin_later(const char* data) {
-  const std::lock_guard lock(memory.listing_mutex);
-  if (const auto it = memory.listing.find(data); it != memory.listing.end()) {
-    it->second->pin_on_arrival = true;
-  }
-}
-
 void Block::list() {
   const std::lock_guard lock(memory.listing_mutex);
   memory.listing.emplace(data_, this);

@@ -51,9 +51,6 @@ class Block {
   // Looks the range up among the shared blocks. The caller must keep it alive.
   static Departure depart(const char* data, size_t bytes);
 
-  // Sets pin_on_arrival for the shared block that starts there, if one does.
-  static void pin_later(const char* data);
-
   Block(const Block&) = delete;
   ~Block();
 

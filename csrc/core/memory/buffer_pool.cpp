@@ -98,6 +98,17 @@ void BufferPool::give_back(Buffer* returned) {
   const std::lock_guard lock(mutex_);
   if (buffer->forks_ != forks_ || !has_room(0, 0)) disown(*buffer);
   file(std::move(buffer), doomed);
+  returned_.notify_all();
+}
+
+bool BufferPool::wait_for_idle(size_t bytes, size_t count, std::chrono::duration<double> timeout) {
+  Buffers doomed;
+  std::unique_lock lock(mutex_);
+  return returned_.wait_for(lock, timeout, [&] {
+    collect(doomed);
+    const auto holds = [&](const auto& buffer) { return fits(buffer->capacity_, bytes); };
+    return static_cast<size_t>(std::count_if(idle_.begin(), idle_.end(), holds)) >= count;
+  });
 }
 
 void BufferPool::set_limits(size_t bytes, size_t count) {
@@ -138,6 +149,7 @@ void BufferPool::after_fork_in_child() {
   // Inherited leases are the parent's expense: they must not fill the child's limits.
   kept_bytes_ = kept_count_ = 0;
   born_ = forks_;
+  new (&returned_) std::condition_variable;  // its waiters are not in this process
   for (Buffers* buffers : {&idle_, &away_}) {
     for (const auto& buffer : *buffers) all_bytes_ -= buffer->capacity_;
     stats_.buffers -= buffers->size();

@@ -5,6 +5,8 @@
 // it), or idle. Only idle buffers are handed out, and the pool never waits for one.
 #pragma once
 
+#include <chrono>
+#include <condition_variable>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -68,6 +70,10 @@ class BufferPool {
   // A new buffer, with its pages in place. Throws what the factory throws.
   Lease allocate(size_t bytes, int threads);
 
+  // Whether `count` idle buffers hold `bytes`, now or within that time. Only for work that is done
+  // ahead: nothing that a caller needs may wait for a buffer.
+  bool wait_for_idle(size_t bytes, size_t count, std::chrono::duration<double> timeout);
+
   // Bounds the buffers that are kept, whether leased, away or idle.
   void set_limits(size_t bytes, size_t count);
   void free_idle();
@@ -95,7 +101,8 @@ class BufferPool {
 
   const Factory factory_;
   std::mutex mutex_;  // guards all below
-  Buffers idle_;      // least recently used first
+  std::condition_variable returned_;
+  Buffers idle_;  // least recently used first
   Buffers away_;
   size_t byte_limit_ = SIZE_MAX, count_limit_ = SIZE_MAX;
   size_t kept_bytes_ = 0, kept_count_ = 0;

@@ -1,142 +1,133 @@
-"""A split batch: buffers that the consumer owns and lends, and the samples that fill them.
+"""The memory of a batch whose rows are filled one by one, by any threads or processes.
 
-A worker writes each array that fits its field to its row, and returns the sample with a mark in the
-array's place. All else stays in the sample, so a wrong guess at the layout costs only time.
+A sample that is stored gives up the arrays that fit their fields, and keeps all else. So a wrong
+layout costs time, and never a wrong batch.
 """
 
 import contextlib
-from collections.abc import Iterator
+import enum
 from typing import Any, NamedTuple
 
-from .. import _core
-from .._collate import containers
-from .._collate.prefilled import Hollow, Slot, can_edit, edited, getter
-from .._datasets.layout import Layout, RowLayout, agreed
+import numpy as np
+import torch
+
+from .. import _core, _tree
 from .._errors import TransportError
-from .._memory import placement, settings
-
-Path = tuple[str | int, ...]
-Fields = dict[Path, RowLayout]
-
-
-class _Written:
-    """The class itself is the mark."""
+from .._memory import fallbacks, placement
+from .columns import BufferRows, NativeColumn
+from .layout import Layout
+from .skeleton import IN_COLUMN, BatchSkeleton
 
 
-def _leaves(layout: Layout | None, path: Path) -> Iterator[tuple[Path, RowLayout]]:
-    if isinstance(layout, RowLayout):
-        yield path, layout
-    elif layout:
-        for key, sub in layout.items():
-            if type(key) in (str, int):  # any worker can unpickle these
-                yield from _leaves(sub, (*path, key))
+def _looks_like_a_row(array: Any) -> bool:
+    if type(array) is torch.Tensor:
+        return array.layout == torch.strided and array.is_contiguous() and not vars(array)
+    return type(array) is np.ndarray and array.flags.c_contiguous and array.dtype.isnative
 
 
-def guess_fields(samples: list[Any], count: int) -> Fields | None:
-    """The fields that these few samples agree on. None if there is no sample to go by."""
-    samples = [sample for sample in samples if sample is not None]
-    if not samples:
-        return None
-    guesses = [dict(_leaves(agreed(samples[0], other, count), ())) for other in samples]
-    return {path: row for path, row in guesses[0].items() if all(path in each for each in guesses)}
+class Storing(enum.Enum):
+    """Which arrays `store` takes. That depends on whether the user's code will see the samples."""
+
+    ALL = enum.auto()
+    EXACT = enum.auto()  # only those that a row can pass for
+    NOTHING = enum.auto()  # the rows are for a RowDataset
 
 
-def _find(sample: Any, path: Path) -> Any:
-    for key in path:
-        if not can_edit(sample) or key not in containers.keys_of(sample):
-            return None
-        sample = getter(sample)(sample, key)
-    return sample
+class BatchBuffer:
+    """Several threads may store at once, each to its own rows."""
 
+    def __init__(
+        self, fields: dict[_tree.Path, BufferRows], storing: Storing = Storing.ALL
+    ) -> None:
+        self.fields, self.storing = fields, storing
+        self.read_from: list[tuple[int, int]] = []  # the address and size of each array stored
+        self.misfits: dict[
+            _tree.Path, int
+        ] = {}  # after `finish`: the rows of each incomplete field
 
-def _replaced(sample: Any, path: Path, value: Any) -> Any:
-    if not path:
-        return value
-    return edited(sample, {path[0]: _replaced(getter(sample)(sample, path[0]), path[1:], value)})
+    @classmethod
+    def allocate(
+        cls, layout: Layout, count: int, target: _core.Target, storing: Storing = Storing.ALL
+    ) -> "BatchBuffer":
+        """Leaves out a field for which there is no memory: the collate function will name it."""
+        fields = {}
+        for path, field in layout.items():
+            with contextlib.suppress(MemoryError):
+                rows = _core.Rows(count, field.shape, field.dtype, target)
+                fields[path] = BufferRows(field, rows, target)
+        return cls(fields, storing)
 
+    def store(self, row: int, sample: Any) -> Any:
+        """Returns the sample with `IN_COLUMN` in place of each array that went to its row."""
+        if not self.fields or self.storing is Storing.NOTHING:
+            return sample
+        exact = self.storing is Storing.EXACT
+        for path, field in self.fields.items():
+            array = _tree.find(sample, path)
+            fits = type(array) is field.layout.kind and (not exact or _looks_like_a_row(array))
+            if fits and (address := field.write(row, array)) is not None:
+                self.read_from.append((address, array.nbytes))
+                sample = _tree.replace(sample, path, IN_COLUMN)
+        return sample
 
-class Destination(NamedTuple):
-    path: Path
-    kind: type
-    rows: _core.Rows
+    def finish(self, samples: list[Any]) -> BatchSkeleton:
+        """For what `store` returned. A field that some did not fit goes back into the samples."""
+        count = len(samples)
+        if self.fields and all(sample is samples[0] for sample in samples):
+            samples = samples[:1]
+        columns: dict[_tree.Path, NativeColumn] = {}
+        for path, field in self.fields.items():
+            stored = [r for r, each in enumerate(samples) if _tree.find(each, path) is IN_COLUMN]
+            if len(stored) == len(samples):
+                columns[path] = field
+                continue
+            self.misfits[path] = len(stored)
+            if stored:
+                fallbacks.count("samples differ", f"field {list(path)} is copied twice")
+            for row in stored:
+                samples[row] = _tree.replace(samples[row], path, field[row])
+        if len(samples) < count and any(
+            leaf is not IN_COLUMN for leaf in _tree.flatten(samples[0]).values()
+        ):
+            samples *= count
+        return BatchSkeleton(samples, columns, count)
 
-    def open(self) -> "Destination":
-        return self
+    def share(self) -> "BatchBuffer":
+        """Another reference to the same rows, for a thread to `close`."""
+        return BatchBuffer(dict(self.fields), self.storing)
 
+    def close(self) -> None:
+        """Lets go of the memory, even if a traceback or a finished task still has this object."""
+        self.fields = {}
 
-class Loan(NamedTuple):
-    """A `Destination` on its way to another process."""
-
-    path: Path
-    layout: RowLayout
-    rows: int
-    ticket: tuple[int, ...]
-
-    def open(self) -> Destination:
-        try:
-            data = _core.receive(self.ticket)
-        except (RuntimeError, MemoryError) as error:
-            raise TransportError(f"could not map the loader's batch: {error}") from None
-        batch = data.view(self.layout.dtype).view(self.rows, *self.layout.shape)
-        return Destination(self.path, self.layout.kind, _core.Rows.over(batch, placement.choose()))
-
-
-def write_row(sample: Any, row: int, destinations: list[Destination]) -> Any:
-    """Returns what is left of the sample."""
-    for path, kind, rows in destinations:
-        array = _find(sample, path)
-        if type(array) is kind and rows.write(row, array):
-            sample = _replaced(sample, path, _Written)
-    return sample
-
-
-class Assembly:
-    """The consumer's side."""
-
-    def __init__(self, count: int) -> None:
-        self.samples: list[Any] = [None] * count
-        self.destinations: list[Destination] = []
-
-    def allocate(self, fields: Fields, *, shared: bool) -> None:
-        if shared and not placement.can_use_slabs():
-            return
-        target = _core.Target(settings.share().threads, True) if shared else placement.choose()
-        for path, (kind, shape, dtype) in fields.items():
-            with contextlib.suppress(MemoryError):  # the collate function will name the field
-                rows = _core.Rows(len(self.samples), shape, dtype, target)
-                self.destinations.append(Destination(path, kind, rows))
-
-    def loans(self) -> list[Loan]:
-        """For one task. Each holds its buffer until a worker has opened and dropped it."""
-        loans = []
-        for path, kind, rows in self.destinations:
-            if ticket := _core.lend(rows.tensor):
-                layout = RowLayout(kind, tuple(rows.tensor.shape[1:]), rows.tensor.dtype)
-                loans.append(Loan(path, layout, len(self.samples), ticket))
-        return loans
+    def lend(self) -> "BufferLoan":
+        """For one task. It holds the slabs until a worker has opened and closed it."""
+        tickets = {path: _core.lend(field.tensor) for path, field in self.fields.items()}
+        layout = {path: field.layout for path, field in self.fields.items()}
+        return BufferLoan({p: t for p, t in tickets.items() if t}, layout, self.storing)
 
     def recall(self) -> None:
-        """Gives up the buffers for good: a worker may be writing to them still."""
-        for destination in self.destinations:
-            _core.recall(destination.rows.tensor)
-        self.destinations, self.samples = [], []
+        """Gives up the slabs for good: a worker may be writing to them still."""
+        for field in self.fields.values():
+            _core.recall(field.tensor)
+        self.close()
 
-    def finish(self) -> tuple[Hollow | list[Any], list[Path]]:
-        """The samples, and the fields that most of them did not fit."""
-        samples, misfits = self.samples, []
-        top: dict[Any, Any] = {}
-        for path, kind, rows in self.destinations:
-            slot = Slot(rows.tensor, kind)
-            written = [row for row, each in enumerate(samples) if _find(each, path) is _Written]
-            whole = len(written) == len(samples)
-            for row in written:
-                samples[row] = _replaced(samples[row], path, slot if whole else slot.item(row))
-            if whole:
-                *steps, last = "", *path
-                node = top
-                for step in steps:
-                    node = node.setdefault(step, {})
-                node[last] = slot
-            elif 2 * len(written) < sum(sample is not None for sample in samples):
-                misfits.append(path)
-        return Hollow(samples, top[""], len(samples)) if top else samples, misfits
+
+class BufferLoan(NamedTuple):
+    """A `BatchBuffer` on its way to another process."""
+
+    tickets: dict[_tree.Path, tuple[int, ...]]
+    layout: Layout
+    storing: Storing
+
+    def open(self) -> BatchBuffer:
+        fields, target = {}, placement.choose()
+        for path, ticket in self.tickets.items():
+            try:
+                data = _core.receive(ticket)
+            except (RuntimeError, MemoryError) as error:
+                raise TransportError(f"could not map the loader's batch: {error}") from None
+            field = self.layout[path]
+            rows = _core.Rows.over(data.view(field.dtype).view(-1, *field.shape), target)
+            fields[path] = BufferRows(field, rows, target)
+        return BatchBuffer(fields, self.storing)

@@ -1,53 +1,67 @@
-"""Guesses from two samples which fields of a batch can be allocated before the rest are loaded."""
+"""Which fields of a batch have a row of one shape and dtype for each sample."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from .. import _core
-from .._collate import containers
-from .._collate.prefilled import can_edit, getter
+from .. import _core, _tree
 
 _ARRAY_TYPES = (torch.Tensor, np.ndarray, np.memmap)  # those for which a row can stand in
-_DEEPEST = 16
 _LONGEST = 256  # a longer sequence is data, and not worth searching for arrays
 
 
-class RowLayout(NamedTuple):
-    kind: type
+class FieldLayout(NamedTuple):
+    kind: type[Any]  # that the field has in a sample: an array's or a number's
     shape: tuple[int, ...]
     dtype: torch.dtype
 
-
-Layout = RowLayout | dict[Any, "Layout"]  # a dict has some of a container's keys
-
-
-def has_keys(container: Any, keys: Any) -> bool:
-    if type(keys) is range:
-        return len(container) == len(keys)
-    found = containers.keys_of(container)
-    return bool(found == keys or set(found) == set(keys))
+    @property
+    def row_bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
 
 
-def agreed(one: Any, other: Any, count: int, outer: tuple[Any, ...] = ()) -> Layout | None:
-    """The fields on which two samples agree, and that are large enough to gain in `count` rows."""
-    if type(one) is not type(other):
-        return None
-    if type(one) in _ARRAY_TYPES:
-        layout = _core.layout_of(one)
-        if layout is None or layout != _core.layout_of(other):
-            return None
-        shape, dtype = layout
-        has_attributes = type(one) is torch.Tensor and vars(one)
-        if has_attributes or count * math.prod(shape) * dtype.itemsize < _core.SMALL_BYTES:
-            return None
-        return RowLayout(type(one), shape, dtype)
-    if not can_edit(one) or len(outer) >= _DEEPEST or any(one is seen for seen in outer):
-        return None
-    keys, get = containers.keys_of(one), getter(one)
-    if len(keys) > _LONGEST or not has_keys(other, keys):
-        return None
-    nodes = {key: agreed(get(one, key), get(other, key), count, (*outer, one)) for key in keys}
-    return {key: node for key, node in nodes.items() if node} or None
+Layout = dict[_tree.Path, FieldLayout]
+
+
+def _is_leaf(value: object) -> bool:
+    return not _tree.is_editable(value) or (
+        isinstance(value, (list, tuple)) and len(value) > _LONGEST
+    )
+
+
+def _field_layout(value: object) -> FieldLayout | None:
+    found = _core.layout_of(value) if type(value) in _ARRAY_TYPES else None
+    return found and FieldLayout(type(value), *found)
+
+
+def infer_layout(samples: Sequence[object], least_row_bytes: int) -> Layout:
+    """The arrays of at least that size on which these few samples agree."""
+    layout = {}
+    for path, value in _tree.flatten(samples[0], _is_leaf).items():
+        field = _field_layout(value)
+        if (
+            field
+            and field.row_bytes >= least_row_bytes
+            and all(_field_layout(_tree.find(other, path)) == field for other in samples[1:])
+        ):
+            layout[path] = field
+    return layout
+
+
+def overlap(one: object, other: object) -> bool:
+    """Whether these are arrays that may share memory."""
+    left, right = _core.span_of(one), _core.span_of(other)
+    return bool(left and right and left[0] < right[1] and right[0] < left[1])
+
+
+def without_aliased(layout: Layout, sample: object) -> Layout:
+    """Without the fields that would change if another field of the sample were written to."""
+    leaves = _tree.flatten(sample, _is_leaf)
+    return {
+        path: field
+        for path, field in layout.items()
+        if not any(overlap(leaves[path], leaf) for other, leaf in leaves.items() if other != path)
+    }

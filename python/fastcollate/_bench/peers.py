@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_map_only
 from torch.utils.data import BatchSampler, DataLoader, RandomSampler, TensorDataset
 
+from .. import _tree
 from .._tuning.reading import read
 from .workload import START_METHOD, Trial, epoch
 
@@ -86,7 +86,7 @@ class _InNumpy:
 
     def collate(self, arrays: list[Any]) -> Any:
         batch = self._case.collate(list(map(torch.from_numpy, arrays)))
-        return tree_map_only(torch.Tensor, torch.Tensor.numpy, batch)
+        return _tree.map_leaves(batch, lambda _, x: x.numpy() if torch.is_tensor(x) else x)
 
 
 def _grain(processes: bool, case: Case) -> Trial:

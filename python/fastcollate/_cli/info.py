@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 
-from .. import _core, _system, _tensors
+from .. import _core, _system
+from .._compat import tensors
 from .._memory import cuda, settings
 
 _HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage")
@@ -36,7 +37,7 @@ def facts() -> dict[str, Any]:
         "huge_pages": _find(r"\[(\w+)\]", _HUGE_PAGES / "enabled", "unavailable"),
         "memory_bytes": _system.total_memory(),
         "memory_limit_bytes": share.memory_limit,
-        "tensors_read_by": "DLPack exchange API" if _tensors.direct else "attribute calls",
+        "tensors_read_by": "DLPack exchange API" if tensors.direct else "attribute calls",
         "workers_send_by": "recycled slabs" if _core.can_share_files() else "torch's shared memory",
         "pinning_available": cuda.backend.available(),
     }

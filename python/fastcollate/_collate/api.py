@@ -4,29 +4,20 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
-from .._errors import ArgumentTypeError, EmptyBatchError, threads_argument
+from .._batch.skeleton import BatchSkeleton
+from .._compat import collation
+from .._eager import untraced
+from .._errors import ArgumentTypeError, threads_argument
 from .._memory import placement
-from .field import Column, type_name
+from . import routing
+from .field import as_column
 from .into import stack_into
-from .prefilled import Prefilled
-from .routing import AnyRule, Router, make_routes, rule_argument
+from .routing import AnyRule
+from .rules.base import Rule
 from .rules.pad import Pad
-from .walk import HANDLERS, KEEP_STRINGS, Walk
-
-
-def _as_column(samples: Iterable[Any]) -> Column:
-    if type(samples) is Prefilled:
-        samples = list(samples)
-    elif not isinstance(samples, (list, tuple)):
-        if isinstance(samples, Mapping | str | bytes) or not (
-            isinstance(samples, Iterable) or hasattr(samples, "__getitem__")
-        ):
-            raise ArgumentTypeError(f"expected a sequence of samples, got {type_name(samples)}")
-        samples = list(samples)
-    if not samples:
-        raise EmptyBatchError("expected at least one sample, got an empty batch")
-    return samples
+from .walk import Walk
 
 
 def stack(samples: Iterable[Any], *, out: torch.Tensor | None = None) -> Any:
@@ -45,14 +36,17 @@ def stack(samples: Iterable[Any], *, out: torch.Tensor | None = None) -> Any:
     Raises:
         CollateError: If the samples cannot be batched. The message names the sample and the field.
     """
-    if type(samples) is Prefilled and out is None:
-        return _PLAIN(samples)
-    column = samples if type(samples) is list and samples else _as_column(samples)
+    if is_dynamo_compiling():  # as @eager, which would add a twentieth to the smallest calls
+        return untraced(stack)(samples, out=out)
+    if type(samples) is not list or not samples:
+        if type(samples) is BatchSkeleton:
+            return routing.collate(samples, placement.choose(), {})
+        samples = as_column(samples)
     if out is not None:
-        return stack_into(column, out)
-    if HANDLERS.get(type(column[0])) is KEEP_STRINGS:  # nothing to place
-        return column
-    return Walk(placement.choose()).collate(column)
+        return stack_into(samples, out)
+    if type(samples[0]) is str and collation.keeps_strings():  # nothing to place
+        return samples
+    return Walk(placement.choose()).collate(samples)
 
 
 def pad(samples: Iterable[Any]) -> Any:
@@ -62,7 +56,7 @@ def pad(samples: Iterable[Any]) -> Any:
     {'ids': tensor([[1, 2, 3],
             [4, 0, 0]]), 'y': tensor([0, 1])}
     """
-    return _PADDING(samples)
+    return PADDING(samples)
 
 
 class Collate:
@@ -103,37 +97,35 @@ class Collate:
                 "For one rule for every field, use Collate(default=...)."
             )
         self.fields = dict(fields or {})
-        self._routes = make_routes(self.fields)
-        self.default = None if default is None else rule_argument("default", default)
+        self._routes = routing.make_routes(
+            {key: _rule_argument(f"fields[{key!r}]", rule) for key, rule in self.fields.items()}
+        )
+        self.default = None if default is None else _rule_argument("default", default)
         self.drop_none = bool(drop_none)
         self.pin_memory = pin_memory
         self.threads = None if threads is None else threads_argument(threads)
 
     def __call__(self, samples: Iterable[Any]) -> Any:
-        walk = Walk(placement.choose(self.pin_memory, self.threads))
-        ruled = self.fields or self.default is not None
-        tree = None
-        if type(samples) is Prefilled and walk.native and (hollow := samples.claim()):
-            column: Column = hollow.samples if ruled else hollow.distinct
-            tree = hollow.tree
-        else:
-            column = _as_column(samples)
-        if self.drop_none:
-            walk.numbers = [row for row, sample in enumerate(column) if sample is not None]
-            column = [column[row] for row in walk.numbers]
-            if not column:
-                return None
-        if ruled:
-            return Router(walk, self.default, tree).collate(column, self._routes)
-        return walk.collate(column)
+        if is_dynamo_compiling():
+            return untraced(Collate.__call__)(self, samples)
+        target = placement.choose(self.pin_memory, self.threads)
+        return routing.collate(samples, target, self._routes, self.default, self.drop_none)
 
     def __repr__(self) -> str:
         shown = [repr(self.fields)] if self.fields else []
         for name in ("default", "drop_none", "pin_memory", "threads"):
-            if getattr(self, name) is not getattr(_PLAIN, name):
+            if getattr(self, name) is not getattr(PLAIN, name):
                 shown.append(f"{name}={getattr(self, name)!r}")
         return f"Collate({', '.join(shown)})"
 
 
-_PLAIN = Collate()
-_PADDING = Collate(default=Pad())
+def _rule_argument(name: str, rule: AnyRule) -> AnyRule:
+    if isinstance(rule, type) and issubclass(rule, Rule):
+        raise ArgumentTypeError(f"{name}: expected {rule.__name__}(), got the class itself")
+    if not callable(rule):
+        raise ArgumentTypeError(f"{name}: expected a rule or another callable, got {rule!r}")
+    return rule
+
+
+PLAIN = Collate()
+PADDING = Collate(default=Pad())

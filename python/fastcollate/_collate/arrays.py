@@ -1,32 +1,48 @@
 """Columns of tensors and ndarrays that the extension does not take as they come."""
 
+import warnings
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.data import get_worker_info
 
-from .. import _core, _tensors
+from .. import _core
+from .._batch.columns import Column
+from .._compat import modes
+from .._compat import tensors as plain_tensors
 from .._errors import MismatchError, UnsupportedError
-from .._memory import usage
-from .field import Column, Field
+from .._memory import fallbacks
+from .field import Field, type_name
+from .scalars import is_listed_array
 
 # Without the DLPack exchange API, reading a smaller tensor costs more than our copy saves.
 _WORTH_DESCRIBING_BYTES = 16 << 10
 
 
-def holds_strings(item: Any) -> bool:
-    if not isinstance(item, np.ndarray):
-        return False
-    if item.dtype.kind == "O":
-        return all(isinstance(value, str | bytes) for value in item.flat)
-    return item.dtype.kind in "SUT"
+def total_bytes(column: Column) -> int:
+    """About, and 0 unless the items are arrays."""
+    first = column[0]
+    if isinstance(first, torch.Tensor):
+        return len(column) * first.numel() * first.element_size()
+    return len(column) * first.nbytes if isinstance(first, np.ndarray) else 0
 
 
-def _from_numpy(array: np.ndarray[Any, Any]) -> torch.Tensor:
+def from_numpy(array: np.ndarray[Any, Any], where: str) -> torch.Tensor:
+    """`where` names the array in a warning."""
+    if hasattr(array, "mask") and np.ma.is_masked(array):
+        warnings.warn(
+            f"fastcollate: {where} has masked elements. A tensor has no mask, so the batch holds "
+            "whatever lies under it. Return array.filled(value) from the dataset.",
+            stacklevel=1,
+        )
     plain = np.dtype(array.dtype.name)
     # Torch refuses, or warns of, anything else.
-    return torch.as_tensor(np.require(array, plain, ["C", "W", "E"]).view(plain))
+    array = np.require(array, plain, ["C", "W", "E"]).view(plain)
+    # NumPy calls an array contiguous whatever its stride along an axis of size 1.
+    if any(stride < 0 or stride % plain.itemsize for stride in array.strides):
+        array = array.copy()
+    return torch.as_tensor(array)
 
 
 def to_tensors(column: Column, field: Field) -> list[torch.Tensor]:
@@ -35,7 +51,7 @@ def to_tensors(column: Column, field: Field) -> list[torch.Tensor]:
     for row, item in enumerate(column):
         try:
             if isinstance(item, np.ndarray):
-                item = _from_numpy(item)
+                item = from_numpy(item, f"field {field.name}" if field.trail else "a sample")
             elif isinstance(column[0], np.ndarray):
                 item = torch.as_tensor(item)
         except (TypeError, ValueError, RuntimeError):
@@ -73,19 +89,25 @@ def common_dtype(tensors: list[torch.Tensor], field: Field) -> torch.dtype:
 
 def needs_torch(tensors: list[torch.Tensor], field: Field) -> bool:
     """Whether torch must do the batching. Raises where it would crash or hang instead."""
-    reason = "active mode" if _tensors.torch_is_watching() else None
+    reason, detail = modes.WATCHED if modes.torch_is_watching() else None, ""
     for row, tensor in enumerate(tensors):
         if tensor.requires_grad and torch.is_grad_enabled() and get_worker_info() is not None:
             raise UnsupportedError(
                 f"{field.at(row)}: the tensor requires grad, and autograd cannot leave a worker.\n"
                 "Call detach() on it, or use num_workers=0."
             )
-        cause = _tensors.why_not_plain(tensor)
-        if cause is None and _tensors.lacks_storage(tensor):
+        if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+            cause: str | None = "tensor subclass"
+            detail = detail if reason else type_name(tensor)
+        elif not (cause := plain_tensors.why_not_plain(tensor)) and plain_tensors.lacks_storage(
+            tensor
+        ):
             raise UnsupportedError(f"{field.at(row)}: the tensor's storage has been freed.")
         reason = reason or cause
     if reason:
-        usage.count_fallback(reason)
+        # Nobody could copy these faster than torch does.
+        unavoidable = reason in ("not on the CPU", "autograd", "function transform")
+        fallbacks.count(reason, detail, 0 if unavoidable else total_bytes(tensors))
     return reason is not None
 
 
@@ -100,13 +122,13 @@ def check_shapes(tensors: Column, field: Field) -> None:
         if tensor.shape != expected:
             raise MismatchError(
                 f"{field.at(row)}: expected shape {expected} as in {field.sample(0)}, got "
-                f"{tuple(tensor.shape)}.\nTo pad this field, use {field.with_rule('Pad()')}."
+                f"{tuple(tensor.shape)}.\n{field.advice_on_shapes(expected, tensor.shape)}"
             )
 
 
 def _stack_small_in_torch(column: Column, field: Field) -> torch.Tensor | None:
     first = column[0]
-    if _tensors.direct or type(first) is not torch.Tensor or not field.target.ordinary:
+    if plain_tensors.direct or type(first) is not torch.Tensor or not field.target.ordinary:
         return None
     try:
         if first.nbytes >= _WORTH_DESCRIBING_BYTES or first.is_nested:
@@ -114,19 +136,19 @@ def _stack_small_in_torch(column: Column, field: Field) -> torch.Tensor | None:
         batch = torch.stack(tuple(column)).contiguous()
     except (TypeError, RuntimeError):
         return None  # the long way round words the error
-    usage.count_fallback("small tensors without the DLPack exchange API")
+    fallbacks.count("small tensors without the DLPack exchange API")
     return batch
 
 
 def stack(column: Column, field: Field) -> Any:
     """default_collate for a column that starts with a tensor or an ndarray."""
-    if not _tensors.torch_is_watching():
+    if not modes.torch_is_watching():
         batch = _stack_small_in_torch(column, field)
         if batch is None:
             batch = _core.stack_arrays(tuple(column), field.target, None)
         if batch is not None:
             return batch
-    if holds_strings(column[0]):
+    if isinstance(column[0], np.ndarray) and is_listed_array(column[0]):
         return list(column)
     if all(isinstance(item, np.ndarray) for item in column):
         check_shapes(column, field)  # before anything is converted

@@ -1,13 +1,12 @@
 """A field's place in the samples, for errors that point to it."""
 
-import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from .. import _core
-from .._errors import OutOfMemoryError, UnsupportedError
+from .. import _core, _tree
+from .._batch.columns import Column
+from .._errors import ArgumentTypeError, EmptyBatchError, OutOfMemoryError, UnsupportedError
 
-Column = Sequence[Any]  # one field of every sample
 Trail = tuple[tuple[Any, Any], ...]  # (container, key) pairs, from the top of the first sample
 
 _SHOWN_STEPS = 8
@@ -16,21 +15,40 @@ _SHOWN_STEPS = 8
 def _step(container: Any, key: Any) -> str:
     if isinstance(container, tuple) and hasattr(container, "_fields"):
         return f".{container._fields[key]}"
-    if dataclasses.is_dataclass(container) and not isinstance(container, Mapping | Sequence):
-        return f".{key}"
-    return f"[{key!r}]"
+    return f"[{key!r}]" if _tree.has_items(container) else f".{key}"
 
 
-def type_name(value: Any) -> str:
+def type_name(value: object) -> str:
     kind = type(value)
     if value is None:
         return "None"
     return kind.__name__ if kind.__module__ == "builtins" else f"{kind.__module__}.{kind.__name__}"
 
 
-def is_image(value: Any) -> bool:
+def as_column(samples: Iterable[Any]) -> Column:
+    """A collate function's argument, checked."""
+    if not isinstance(samples, (list, tuple)):
+        if isinstance(samples, Mapping | str | bytes) or not (
+            isinstance(samples, Iterable) or hasattr(samples, "__getitem__")
+        ):
+            raise ArgumentTypeError(f"expected a sequence of samples, got {type_name(samples)}")
+        samples = list(samples)
+    if not samples:
+        raise EmptyBatchError("expected at least one sample, got an empty batch")
+    return samples
+
+
+def is_image(value: object) -> bool:
     """Whether this is a PIL image. Pillow need not be installed."""
     return any(kind.__module__ == "PIL.Image" for kind in type(value).__mro__)
+
+
+def _differ_in_channels(one: Sequence[int], other: Sequence[int]) -> bool:
+    """Whether these look like the shapes of a grey, an RGB or an RGBA image, and of another."""
+    if not {3} <= {len(one), len(other)} <= {2, 3}:
+        return False
+    ends = ({shape[end] if len(shape) == 3 else 1 for shape in (one, other)} for end in (0, -1))
+    return any(len(sizes) == 2 and sizes <= {1, 3, 4} for sizes in ends)
 
 
 class Field(NamedTuple):
@@ -42,6 +60,10 @@ class Field(NamedTuple):
 
     def child(self, container: Any, key: Any) -> "Field":
         return Field(self.target, (*self.trail, (container, key)), self.numbers)
+
+    @property
+    def path(self) -> _tree.Path:
+        return tuple(key for _, key in self.trail)
 
     @property
     def name(self) -> str:
@@ -57,10 +79,19 @@ class Field(NamedTuple):
 
     def with_rule(self, rule: str) -> str:
         """The code that applies a rule to this field."""
-        path = tuple(key for _, key in self.trail)
+        path = self.path
         if not path:
             return f"Collate(default={rule})"
         return f"Collate({{{path[0] if len(path) == 1 else path!r}: {rule}}})"
+
+    def advice_on_shapes(self, expected: Sequence[int], got: Sequence[int]) -> str:
+        pad = f"pad this field, use {self.with_rule('Pad()')}."
+        if _differ_in_channels(expected, got):
+            return (
+                "If these are images, their channels differ, and padding would change their "
+                f"colours: convert each to RGB in the dataset. Otherwise, to {pad}"
+            )
+        return f"To {pad}"
 
     def unsupported(
         self, column: Column, row: int, expected: str | None = None

@@ -1,17 +1,16 @@
 """``stack(samples, out=tensor)``."""
 
-from typing import Any
-
 import torch
 
 from .. import _core
+from .._batch.columns import Column
 from .._errors import ArgumentTypeError, MismatchError
 from .._memory import placement
-from .field import Column, type_name
+from .field import type_name
 from .walk import Walk
 
 
-def stack_into(samples: Column, out: Any) -> torch.Tensor:
+def stack_into(samples: Column, out: object) -> torch.Tensor:
     if not isinstance(out, torch.Tensor):
         raise ArgumentTypeError(f"out: expected a tensor, got {type_name(out)}")
     walk = Walk(placement.choose(pin_memory=False))
@@ -19,6 +18,7 @@ def stack_into(samples: Column, out: Any) -> torch.Tensor:
     if (
         walk.native
         and writable
+        and not (walk.has_handler and walk.has_handler(samples[0]))
         and _core.stack_arrays(tuple(samples), walk.target, out) is not None
     ):
         torch.autograd.graph.increment_version(out)  # so that autograd notices the write

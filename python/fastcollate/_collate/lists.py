@@ -10,24 +10,35 @@ import numpy as np
 import torch
 
 from .. import _core
+from .._batch.columns import Column
 from .._errors import MismatchError, RangeError, UnsupportedError
-from .field import Column, Field, type_name
-from .prefilled import Slot
-from .rules.base import holds
+from .field import Field, type_name
 
 Array = np.ndarray[Any, Any]
 _NUMBERS = (int, float, np.bool_, np.integer, np.floating)
 _DEEPEST = 16
 
 
-def is_number(value: Any) -> bool:
-    return isinstance(value, _NUMBERS) or (type(value) is Slot and value.is_number)
+def holds(dtype: torch.dtype, number: complex) -> bool:
+    """Whether the dtype has this number, or for a floating-point one a neighbour of it."""
+    if isinstance(number, complex):
+        return dtype.is_complex and holds(dtype, number.real) and holds(dtype, number.imag)
+    if dtype is torch.bool:
+        return number in (0, 1)
+    if not (dtype.is_floating_point or dtype.is_complex):
+        whole = isinstance(number, int) or number.is_integer()
+        return whole and torch.iinfo(dtype).min <= number <= torch.iinfo(dtype).max
+    if isinstance(number, float) and math.isinf(number):
+        return dtype.itemsize > 1 or dtype is torch.float8_e5m2
+    return not (number < torch.finfo(dtype).min or number > torch.finfo(dtype).max)
 
 
-def _is_element(value: Any) -> bool:
+def is_number(value: object) -> bool:
+    return isinstance(value, _NUMBERS)
+
+
+def is_element(value: object) -> bool:
     """A number, or what iterating over a vector gives."""
-    if type(value) is Slot:
-        return value.batch.ndim == 1
     if type(value) is torch.Tensor:
         return value.ndim == 0 and not (value.requires_grad or value.is_complex())
     if type(value) is np.ndarray:
@@ -46,7 +57,7 @@ def rank_of(item: Any) -> tuple[int, bool] | None:
             return rank, False
         types = set(map(type, level))
         if not types.issubset((list, tuple)):
-            numeric = all(issubclass(t, _NUMBERS) for t in types) or all(map(_is_element, level))
+            numeric = all(issubclass(t, _NUMBERS) for t in types) or all(map(is_element, level))
             return (rank, True) if rank and numeric else None
         # Each list once, or one that holds itself twice would double with every level.
         distinct = {id(value): value for value in level}
@@ -139,7 +150,7 @@ def _slowly(
 ) -> tuple[Array, torch.dtype]:
     """For other numbers than Python's own and integers past int64, and to name one at fault."""
     for row, values in zip(owners, lists, strict=True):
-        for value in itertools.filterfalse(_is_element, values):
+        for value in itertools.filterfalse(is_element, values):
             if isinstance(value, (list, tuple)):
                 raise MismatchError(
                     f"{field.at(row)}: expected a number, got a list: ranks differ."

@@ -1,38 +1,48 @@
-"""Takes each of a `Collate`'s rules to its field."""
+"""Takes each rule to its field."""
 
 import array
-from collections.abc import Callable, Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from .._errors import (
-    ArgumentError,
-    ArgumentTypeError,
-    MissingKeyError,
-    add_context,
-)
-from . import arrays, containers, lists
-from .field import Column, Field, is_image, type_name
-from .prefilled import Slot, Tree, restore
-from .rules.base import ArrayRule, Keep
-from .rules.stack import Stack
-from .walk import Walk, handler_for
+from .. import _core, _tree
+from .._batch.columns import Column, NativeColumn
+from .._batch.skeleton import IN_COLUMN, BatchSkeleton
+from .._compat import collation
+from .._errors import ArgumentError, CollateError, MissingKeyError, add_context
+from . import containers, lists, scalars
+from .adapters import RecordAdapter, SubclassColumn, TensorAdapter, adapter_for
+from .field import Field, as_column, is_image, type_name
+from .walk import Walk
 
 AnyRule = Callable[[list[Any]], Any]
 Routes = AnyRule | dict[Any, "Routes"]  # a rule, or the routes for some of a container's keys
 
 
-def rule_argument(name: str, rule: Any) -> AnyRule:
-    if isinstance(rule, type) and issubclass(rule, (ArrayRule, Keep)):
-        raise ArgumentTypeError(f"{name}: expected {rule.__name__}(), got the class itself")
-    if not callable(rule):
-        raise ArgumentTypeError(f"{name}: expected a rule or another callable, got {rule!r}")
-    return rule  # type: ignore[no-any-return]
+class ColumnRule:
+    """A rule that makes a tensor of a column of arrays. On a container, it reaches those inside."""
+
+    _keeps_rows = True  # whether its tensor has a row for each sample
+
+    @property
+    def _is_plain_stack(self) -> bool:
+        """Whether it does just what `stack` does."""
+        return False
+
+    @property
+    def _stacks_equal_shapes(self) -> bool:
+        """Whether it does that for arrays of one shape and dtype."""
+        return False
+
+    def _apply(self, column: Column, field: Field) -> Any:
+        """A tensor, or a named tuple that has one as `data`."""
+        raise NotImplementedError
 
 
-def make_routes(fields: Mapping[Any, Any]) -> Routes:
+def make_routes(fields: Mapping[Any, AnyRule]) -> Routes:
     top: dict[Any, Any] = {"": {}}
     for key, rule in fields.items():
         *steps, last = "", *(key if isinstance(key, tuple) else (key,))
@@ -43,63 +53,124 @@ def make_routes(fields: Mapping[Any, Any]) -> Routes:
                 break
         if not isinstance(node, dict) or node.get(last, {}) != {}:
             raise ArgumentError(f"fields: {key!r} overlaps another entry, so a field has two rules")
-        node[last] = rule_argument(f"fields[{key!r}]", rule)
-    return top[""]  # type: ignore[no-any-return]
+        node[last] = rule
+    routes: Routes = top[""]
+    return routes
 
 
-def _is_array(item: Any) -> bool:
+def rule_at(sample: object, path: _tree.Path, routes: Routes) -> AnyRule | None:
+    """The rule that the routes name for the value at that path, or for a container around it."""
+    with contextlib.suppress(CollateError):  # collating the samples will raise it
+        for key in path:
+            if not isinstance(routes, dict) or not routes:
+                break
+            routes = _match(sample, routes, Field(_core.Target(1))).get(key, {})
+            sample = _tree.child(sample, key)
+    return None if isinstance(routes, dict) else routes
+
+
+def collate(
+    samples: Iterable[Any] | BatchSkeleton,
+    target: _core.Target,
+    routes: Routes,
+    default: AnyRule | None = None,
+    drop_none: bool = False,
+) -> Any:
+    walk = Walk(target)
+    if type(samples) is BatchSkeleton and samples.columns:  # so none of them is None
+        walk.skeleton, column = samples, as_column(samples.samples)
+    else:
+        column = as_column(
+            samples.restore(samples.samples) if type(samples) is BatchSkeleton else samples
+        )
+        if drop_none:
+            walk.numbers = [row for row, sample in enumerate(column) if sample is not None]
+            column = [column[row] for row in walk.numbers]
+            if not column:
+                return None
+    if routes == {} and default is None:
+        return walk.collate(column)
+    return _Router(walk, default).collate(column, routes)
+
+
+def _is_array(item: object) -> bool:
     if isinstance(item, np.ndarray):
-        return not arrays.holds_strings(item)
-    return isinstance(item, torch.Tensor) or (type(item) is Slot and not item.is_number)
+        return not scalars.is_listed_array(item)
+    return isinstance(item, torch.Tensor)
 
 
-def _has_dimensions(item: Any) -> bool:
-    return bool(item.batch.ndim > 1 if type(item) is Slot else item.ndim)
+class _Router:
+    """One call of a collate function that has rules."""
 
-
-class Router:
-    """One call of a `Collate` that has rules. `tree` says where hollow samples have their slots."""
-
-    def __init__(self, walk: Walk, default: AnyRule | None, tree: Tree | None) -> None:
-        self.walk, self.default, self.tree = walk, default, tree
+    def __init__(self, walk: Walk, default: AnyRule | None) -> None:
+        self.walk, self.default = walk, default
 
     def collate(self, column: Column, routes: Routes) -> Any:
         field = Field(self.walk.target, (), self.walk.numbers)
         if routes != {}:
             return self._route(column, field, routes)
+        if self._needs_values(column, field, (list,)):
+            return self._restored().collate(self.walk.values(column, field), routes)
         # The default is for the sample's fields, or for the sample if it is only one.
-        is_record = self._is_record(column[0]) and not isinstance(column[0], (range, array.array))
+        first = self.walk.native_column(())[0] if column[0] is IN_COLUMN else column[0]
+        is_record = self._is_record(first) and not isinstance(first, (range, array.array))
         if is_record and lists.column_rank(column, (list,)) is None:
             return self._route(column, field, {})
-        return self._rest(column, field, named=lists.is_number(column[0]))
+        return self._rest(column, field, named=lists.is_number(first))
 
-    @staticmethod
-    def _is_record(item: Any) -> bool:
-        return containers.is_container(item) and handler_for(item) is None
+    def _is_record(self, item: object) -> bool:
+        handler = collation.registered_handler(item) if self.walk.has_handler else None
+        if isinstance(adapter := adapter_for(item, handler), RecordAdapter):
+            return adapter.entries([item], ragged=True) is not None
+        return handler is None and _tree.is_container(item)
+
+    def _restored(self) -> "_Router":
+        """For values that have no mark of a skeleton inside."""
+        return _Router(self.walk.without_skeleton(), self.default)
+
+    def _needs_values(self, column: Column, field: Field, kinds: tuple[type, ...]) -> bool:
+        """Whether this may be a list of numbers, of which a skeleton has a column for each."""
+        if self.walk.skeleton is None or type(column[0]) not in kinds:
+            return False
+        inside = self.walk.skeleton.beneath(field.path).values()
+        return bool(inside) and all(lists.is_element(each[0]) for each in inside)
+
+    def _each_child(
+        self,
+        column: Column,
+        field: Field,
+        routes: dict[Any, Routes],
+        rule: ColumnRule | None = None,
+    ) -> Any:
+        """Each gets its route. The others get `rule`, or else the default."""
+        adapter = adapter_for(column[0])
+        if isinstance(adapter, RecordAdapter) and (entries := adapter.entries(column, ragged=True)):
+            return adapter.wrap(self._each_child(entries, field, routes, rule), column)
+        first, children = column[0], {}
+        if not _tree.is_container(first):
+            if first is None or not routes:
+                raise field.unsupported(column, 0)
+            raise MissingKeyError(
+                f"{field.at(0)}: there is a rule for {next(iter(routes))!r}, but this is a "
+                f"{type_name(first)}, which has no fields."
+            )
+        chosen = routes and _match(first, routes, field)
+        for key, child in containers.split(column, field).items():
+            inner = field.child(first, key)
+            if key in chosen:
+                children[key] = self._route(child, inner, chosen[key])
+            elif rule is not None:
+                children[key] = self._apply_to_arrays(rule, child, inner, named=False)
+            else:
+                children[key] = self._rest(child, inner)
+        return _tree.rebuild(first, children)
 
     def _route(self, column: Column, field: Field, routes: Routes) -> Any:
         if not isinstance(routes, dict):
             return self._apply(routes, column, field, named=True)
-        first = column[0]
-        if first is None:
-            raise field.unsupported(column, 0)
-        if not containers.is_container(first):
-            kind = type_name(self._real(column, field)[0])
-            raise MissingKeyError(
-                f"{field.at(0)}: there is a rule for {next(iter(routes))!r}, but this is a {kind}, "
-                "which has no fields."
-            )
-        keys, columns = containers.split(column, field)
-        chosen = _match(first, keys, routes, field)
-        values = []
-        for key, child in zip(keys, columns, strict=True):
-            inner = field.child(first, key)
-            values.append(
-                self._route(child, inner, chosen[key])
-                if key in chosen
-                else self._rest(child, inner)
-            )
-        return containers.rebuild(first, keys, values)
+        if column[0] is IN_COLUMN:
+            return self._restored()._route(self.walk.values(column, field), field, routes)
+        return self._each_child(column, field, routes)
 
     def _rest(self, column: Column, field: Field, named: bool = False) -> Any:
         if self.default is None:
@@ -108,66 +179,72 @@ class Router:
 
     def _apply(self, rule: AnyRule, column: Column, field: Field, named: bool) -> Any:
         """`named`: the user picked the rule for this very field."""
-        if isinstance(rule, ArrayRule):
+        if isinstance(rule, ColumnRule):
             return self._apply_to_arrays(rule, column, field, named)
-        items = list(self._real(column, field))
-        if isinstance(rule, Keep):
-            return items
+        values = list(self.walk.values(column, field))
         try:
-            return rule(items)
+            return rule(values)
         except Exception as error:
             add_context(
                 error, f"in the rule for {f'field {field.name}' if field.trail else 'samples'}"
             )
             raise
 
-    def _apply_to_arrays(self, rule: ArrayRule, column: Column, field: Field, named: bool) -> Any:
-        first = column[0]
-        if type(first) is Slot and rule._stacks_equal_shapes and _has_dimensions(first):
-            return self.walk.collate(column, field.trail)
-        if _is_array(first):
-            takes = named or _has_dimensions(first)
-        elif lists.is_number(first):
-            takes = named and rule != Stack()
+    def _apply_to_arrays(self, rule: ColumnRule, column: Column, field: Field, named: bool) -> Any:
+        kinds = (list, tuple) if named else (list,)
+        values = self.walk.native_column(field.trail) if column[0] is IN_COLUMN else column
+        first = values[0]
+        is_array, is_number = _is_array(first), lists.is_number(first)
+        if self._needs_values(column, field, kinds) or (
+            values is not column and (not (is_array or is_number) or adapter_for(first))
+        ):
+            restored = self.walk.values(column, field)
+            return self._restored()._apply_to_arrays(rule, restored, field, named)
+
+        if is_array:
+            takes = named or first.ndim > 0
+        elif is_number:
+            takes = named and not rule._is_plain_stack
         elif isinstance(first, (list, tuple)):
-            kinds = (list, tuple) if named else (list,)
             takes = type(first) in kinds and lists.column_rank(column, kinds) is not None
         else:
             takes = is_image(first) or isinstance(first, (range, array.array))
-
         if takes:
             try:
-                return rule._apply(self._real(column, field), field)
+                return self._copy(rule, values, first, field)
             except MemoryError:
-                raise field.out_of_memory(len(column)) from None
+                raise field.out_of_memory(len(values)) from None
         if self._is_record(first):
-            keys, columns = containers.split(column, field)
-            values = []
-            for key, child in zip(keys, columns, strict=True):
-                values.append(self._apply_to_arrays(rule, child, field.child(first, key), False))
-            return containers.rebuild(first, keys, values)
-        if named and not lists.is_number(first):
+            return self._each_child(column, field, {}, rule)
+        if named and not is_number:
             raise field.unsupported(column, 0, f"an array or a list of numbers for {rule!r}")
         return self.walk.collate(column, field.trail)
 
-    def _real(self, column: Column, field: Field) -> Column:
-        """With rows in place of any slots."""
-        tree = self.tree
-        for _, key in field.trail:
-            tree = tree.get(key) if isinstance(tree, dict) else None
-        return (
-            column
-            if tree is None
-            else [restore(item, tree, row) for row, item in enumerate(column)]
+    def _copy(self, rule: ColumnRule, column: Column, first: Any, field: Field) -> Any:
+        if isinstance(column, NativeColumn):
+            unchanged = (
+                rule._stacks_equal_shapes and self.walk.native and _is_array(first) and first.ndim
+            )
+            batch = column.stacked(field.target) if unchanged else None
+            return rule._apply(column, field) if batch is None else batch
+        adapter = adapter_for(first)
+        if not (isinstance(adapter, TensorAdapter) and adapter.takes(column)):
+            return rule._apply(column, field)
+        batch = rule._apply(SubclassColumn(column), field)
+        data = adapter.wrap(
+            batch if isinstance(batch, torch.Tensor) else batch.data,
+            column,
+            lambda meta: self.walk.collate(meta, field.trail),
+            rule._keeps_rows,
         )
+        return data if isinstance(batch, torch.Tensor) else batch._replace(data=data)
 
 
-def _match(
-    container: Any, keys: Sequence[Any], routes: dict[Any, Routes], field: Field
-) -> dict[Any, Routes]:
+def _match(container: object, routes: dict[Any, Routes], field: Field) -> dict[Any, Routes]:
     """The routes by the container's own keys. A position may be negative, or a field's name."""
-    aliases = {}
-    names = getattr(container, "_fields", ()) if isinstance(container, tuple) else ()
+    keys = _tree.keys(container)
+    aliases: dict[Any, int] = {}
+    names: Sequence[str] = getattr(container, "_fields", ()) if isinstance(container, tuple) else ()
     if isinstance(keys, range):
         aliases = {key - len(keys): key for key in keys} | {n: key for key, n in enumerate(names)}
     chosen = {}

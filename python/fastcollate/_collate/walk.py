@@ -1,90 +1,132 @@
 """default_collate's recursion.
 
 The extension walks the common structures itself, and calls `Walk.visit` for any column that it does
-not know or finds faulty. `visit` is complete on its own: it is all that runs when the user has
-changed ``default_collate_fn_map`` or a torch mode is active.
+not know or finds faulty. `visit` is complete on its own: it is all that runs under a torch mode.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data._utils import collate as torch_collate
 
-from .. import _core, _tensors
-from .._errors import NestingError
-from .._memory import placement, usage
-from . import arrays, containers, numbers
-from .field import Column, Field, Trail
-from .prefilled import Slot
-
-HANDLERS = torch_collate.default_collate_fn_map  # which users may edit at any time
-_STOCK_HANDLERS: dict[Any, Callable[..., Any]] = {
-    torch.Tensor: torch_collate.collate_tensor_fn,
-    np.ndarray: torch_collate.collate_numpy_array_fn,
-    (np.bool_, np.number, np.object_): torch_collate.collate_numpy_scalar_fn,
-    float: torch_collate.collate_float_fn,
-    int: torch_collate.collate_int_fn,
-    str: torch_collate.collate_str_fn,
-    bytes: torch_collate.collate_str_fn,
-}
-_TENSOR, _NDARRAY, _NUMPY_SCALAR, _FLOAT, _INT, KEEP_STRINGS, _ = _STOCK_HANDLERS.values()
+from .. import _core, _tree
+from .._batch.columns import Column, NativeColumn
+from .._batch.skeleton import IN_COLUMN, BatchSkeleton
+from .._compat import collation, modes
+from .._errors import MismatchError, NestingError
+from .._memory import fallbacks
+from . import arrays, containers, scalars
+from .adapters import Adapter, RecordAdapter, SubclassColumn, TensorAdapter, adapter_for
+from .field import Field, Trail, type_name
 
 
-def handler_for(item: Any) -> Callable[..., Any] | None:
-    """The entry of ``default_collate_fn_map`` for the item, if there is one."""
-    if type(item) in HANDLERS:
-        return HANDLERS[type(item)]
-    return next((handler for kind, handler in HANDLERS.items() if isinstance(item, kind)), None)
+def _has_handler(item: object) -> bool:
+    return collation.registered_handler(item) is not None
 
 
 class Walk:
     """One call of a collate function."""
 
-    __slots__ = ("native", "numbers", "target")
+    __slots__ = ("has_handler", "native", "numbers", "skeleton", "target")
 
     def __init__(self, target: _core.Target) -> None:
         self.target = target
+        self.skeleton: BatchSkeleton | None = None  # whose samples are being walked
         self.numbers: Sequence[int] | None = None  # as in Field
-        self.native = HANDLERS == _STOCK_HANDLERS and not _tensors.torch_is_watching()
+        self.native = not modes.torch_is_watching()
+        self.has_handler = _has_handler if collation.anything_registered() else None
 
     def collate(self, column: Column, trail: Trail = ()) -> Any:
         if self.native:
-            return _core.collate(column, self.target, self.visit, trail)
+            return _core.collate(column, self.target, self.visit, trail, self.has_handler)
         return self.visit(column, trail)
+
+    def native_column(self, trail: Trail) -> NativeColumn:
+        """That for which the samples have `IN_COLUMN` there."""
+        assert self.skeleton is not None
+        return self.skeleton.columns[tuple([key for _, key in trail])]
+
+    def values(self, column: Column, field: Field) -> Column:
+        """The column as the samples had it, with no mark of a skeleton inside."""
+        if self.skeleton is None or isinstance(column, NativeColumn):
+            return column
+        if not (self.skeleton.beneath(field.path) or len(column) < self.skeleton.rows):
+            return column
+        values = self.skeleton.restore(column, field.path)
+        return tuple(values) if isinstance(column, tuple) else values
 
     def visit(self, column: Column, trail: Trail) -> Any:
         first = column[0]
-        if type(first) is Slot:
-            return placement.adopt(first.batch, self.target)
+        if first is IN_COLUMN:
+            return self._visit_native(column, trail)
         field = Field(self.target, trail, self.numbers)
-        if (handler := handler_for(first)) is not None:
-            return _leaf(column, field, handler)
-        if not containers.is_container(first):
-            raise field.unsupported(column, 0)
-        keys, columns = containers.split(column, field)
-        values = []
+        handler = collation.registered_handler(first) if self.has_handler else None
+        if adapter := adapter_for(first, handler):
+            return self._visit_adapted(adapter, column, field, handler)
+        if handler is not None:
+            nbytes = arrays.total_bytes(column)
+            fallbacks.count("registered collate function", type_name(first), nbytes)
+            return handler(self.values(column, field), collate_fn_map=collation.HANDLERS)
+        if isinstance(first, (str, bytes)):
+            return column
         try:
-            for key, child in zip(keys, columns, strict=True):
-                values.append(self.collate(child, (*trail, (first, key))))
+            if isinstance(first, (torch.Tensor, np.ndarray)):
+                return arrays.stack(column, field)
+            if not _tree.is_container(first):
+                return scalars.collate(column, field)
+        except MemoryError:
+            raise field.out_of_memory(len(column)) from None
+        return self._visit_container(column, field)
+
+    def _visit_native(self, marks: Column, trail: Trail) -> Any:
+        column = self.native_column(trail)
+        if self.native and not (self.has_handler and self.has_handler(column[0])):
+            try:
+                if (batch := column.stacked(self.target)) is not None:
+                    return batch
+            except MemoryError:
+                raise Field(self.target, trail).out_of_memory(len(column)) from None
+            fallbacks.count("array read row by row", f"rows of {type_name(column[0])}")
+        values = tuple(column) if isinstance(marks, tuple) else list(column)
+        return self.without_skeleton().collate(values, trail)
+
+    def without_skeleton(self) -> "Walk":
+        """For values that have been restored."""
+        walk = Walk(self.target)
+        walk.numbers = self.numbers
+        return walk
+
+    def _visit_container(self, column: Column, field: Field) -> Any:
+        first, children = column[0], {}
+        try:
+            for key, child in containers.split(column, field).items():
+                children[key] = self.collate(child, (*field.trail, (first, key)))
         except RecursionError as error:
             if isinstance(error, NestingError):
                 raise
             raise NestingError(f"{field.at(0)}: nested too deeply for Python's stack.") from None
-        return containers.rebuild(first, keys, values)
+        return _tree.rebuild(first, children)
 
-
-def _leaf(column: Column, field: Field, handler: Callable[..., Any]) -> Any:
-    if handler is KEEP_STRINGS:
-        return column
-    try:
-        # Torch passes ndarrays on to the handler for tensors, which may be the user's.
-        if handler is _TENSOR or (handler is _NDARRAY and HANDLERS.get(torch.Tensor) is _TENSOR):
-            return arrays.stack(column, field)
-        if handler in (_NUMPY_SCALAR, _FLOAT, _INT):
-            return numbers.stack(column, field, handler)
-    except MemoryError:
-        raise field.out_of_memory(len(column)) from None
-    usage.count_fallback("registered collate function")
-    return handler(column, collate_fn_map=HANDLERS)
+    def _visit_adapted(
+        self, adapter: Adapter, column: Column, field: Field, handler: collation.Handler | None
+    ) -> Any:
+        if isinstance(adapter, TensorAdapter) and adapter.takes(column):
+            plain = SubclassColumn(column)
+            try:
+                data = plain.stacked(self.target) if self.native else None
+                if data is None:
+                    data = arrays.stack(list(plain), field)
+            except MemoryError:
+                raise field.out_of_memory(len(column)) from None
+            return adapter.wrap(data, column, lambda meta: self.collate(meta, field.trail), True)
+        if isinstance(adapter, RecordAdapter) and (entries := adapter.entries(column)):
+            try:
+                return adapter.wrap(self.collate(entries, field.trail), column)
+            except MismatchError:
+                if handler is None:  # which would batch ragged samples too
+                    raise
+        fallbacks.count(f"left to {adapter.library}", type_name(column[0]))
+        if handler is not None:
+            return handler(column, collate_fn_map=collation.HANDLERS)
+        return adapter.collate_in_library(column)

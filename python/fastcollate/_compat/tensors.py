@@ -13,9 +13,9 @@ import ctypes
 from collections.abc import Sequence
 
 import torch
-from torch.autograd import forward_ad
 
-from . import _core, _system
+from .. import _core, _system
+from . import is_missing, private
 
 _WORD = 8
 _LARGEST_KEYS_OFFSET = 256
@@ -23,20 +23,21 @@ _LARGEST_KEYS_OFFSET = 256
 direct = False  # whether the extension reads tensors without calling `describe`
 
 
-def torch_is_watching() -> bool:
-    """Whether a mode, a tracer or forward-mode autograd must see each operation on tensors."""
-    return bool(
-        torch._C._len_torch_function_stack()
-        or torch._C._len_torch_dispatch_stack()
-        or forward_ad._current_level >= 0
-        or torch._C._get_tracing_state()
-    )
+_FEATURE = "copying tensors natively"
+_is_wrapped = private("torch._C:_functorch.is_functorch_wrapped_tensor", _FEATURE)
+_is_functional = private("torch:_is_functional_tensor", _FEATURE)
+_is_zero = private("torch:Tensor._is_zerotensor", _FEATURE)
+_dispatch_keys = private("torch._C:_dispatch_keys", _FEATURE)
+_UNKNOWN = is_missing(_is_wrapped, _is_functional, _is_zero)
+
+# Makes a storage of so many bytes in torch's own shared memory.
+new_shared_storage = private("torch:UntypedStorage._new_shared", "workers without memfd")
 
 
 def why_not_plain(tensor: torch.Tensor) -> str | None:
-    """What makes the tensor a job for torch, if anything does."""
-    if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
-        return "tensor subclass"
+    """What makes the tensor a job for torch, if anything but its type does."""
+    if _UNKNOWN:
+        return "this torch does not tell its tensors' kinds"
     if not tensor.is_cpu:
         return "not on the CPU"
     if tensor.requires_grad and torch.is_grad_enabled():
@@ -45,11 +46,9 @@ def why_not_plain(tensor: torch.Tensor) -> str | None:
         return "not strided"
     if not _core.handles_dtype(tensor.dtype):
         return f"dtype {tensor.dtype}"
-    if torch._C._functorch.is_functorch_wrapped_tensor(tensor) or torch._is_functional_tensor(
-        tensor
-    ):
+    if _is_wrapped(tensor) or _is_functional(tensor):
         return "function transform"
-    if tensor._is_zerotensor():
+    if _is_zero(tensor):
         return "zero tensor"
     return None
 
@@ -65,7 +64,7 @@ def lacks_storage(tensor: torch.Tensor) -> bool:
 
 
 def describe(tensor: torch.Tensor) -> tuple[int, torch.dtype, Sequence[int], Sequence[int]] | None:
-    """Address, dtype, shape and strides, if the tensor's bytes are its values."""
+    """Address, dtype, shape and strides, if the bytes are the values. Ignores the type."""
     if why_not_plain(tensor) or tensor.is_conj() or tensor.is_neg() or lacks_storage(tensor):
         return None
     return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
@@ -86,7 +85,7 @@ def _probe_keys() -> tuple[int, int, tuple[int, int]]:
     with torch.inference_mode():
         inference = torch.empty(2, device="cpu")
     probes = [plain, inference, *others]
-    keys = [torch._C._dispatch_keys(tensor).raw_repr() for tensor in probes]
+    keys = [_dispatch_keys(tensor).raw_repr() for tensor in probes]
 
     impl_offset = _find_word(id(plain), torch.Tensor.__basicsize__, plain._cdata)
     keys_offset = _find_word(plain._cdata, _LARGEST_KEYS_OFFSET, keys[0])

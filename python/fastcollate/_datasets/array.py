@@ -11,8 +11,7 @@ from .._errors import ArgumentError, ArgumentTypeError
 from . import indices as index_tools
 from . import memmap
 from .base import InPlaceDataset
-from .gather import Arrays, Selection, gather
-from .row_threads import RowThreadPool
+from .wrappers import Arrays
 
 
 def _each(arrays: Arrays, function: Callable[[Any], Any]) -> Any:
@@ -54,12 +53,13 @@ class ArrayDataset(InPlaceDataset):
         first = arrays[0] if isinstance(arrays, tuple) else next(iter(arrays.values()))
         return int(first.shape[0])
 
-    def _sample(self, index: Any) -> Any:
+    @property
+    def _gathered_arrays(self) -> Arrays:
+        return self.arrays
+
+    def _sample(self, index: object) -> Any:
         row = index_tools.one(index, len(self))
         return _each(self.arrays, lambda array: array[row])
-
-    def _samples(self, indices: Any, crew: RowThreadPool) -> Any:
-        return gather(Selection([self.arrays], None, index_tools.many(indices, len(self))))
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"arrays": _each(self.arrays, memmap.for_pickling)}

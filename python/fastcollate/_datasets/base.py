@@ -1,69 +1,126 @@
-"""What the three datasets have in common."""
+"""What the three datasets have in common: the way from a batch's indices to its collate_fn."""
 
-import copy
 import functools
+from collections.abc import Sequence, Sized
 from typing import Any
 
-from torch.utils.data import Dataset
+from torch.compiler import is_dynamo_compiling
 
+from .._batch.buffer import BatchBuffer, Storing
+from .._batch.skeleton import BatchSkeleton
 from .._collate.api import stack
-from .._collate.prefilled import Hollow, Prefilled
-from .._collate.walk import Walk
-from .._memory import placement
+from .._collate.receiver import Receiver, receiver_for
+from .._compat import fetching, modes
+from .._eager import untraced
+from .._memory import fallbacks, placement
 from . import indices as index_tools
-from .copying import load_and_copy
+from . import loading
+from .early_copy import EarlyCopy, load_plainly
 from .row_threads import RowThreadPool
+from .selecting import gathered_samples, select, select_own
+from .wrappers import KNOWN_DATASETS, OurDataset, unwrap
 
 
-class InPlaceDataset(Dataset[Any]):
+class InPlaceDataset(OurDataset):
     """An integer index gives a sample, and a list of them the finished batch."""
 
-    _crew = RowThreadPool(1)
-    _reloaded = False  # a collate function has written to the batch and then read the samples
-
-    def __len__(self) -> int:
-        raise NotImplementedError(f"{type(self).__name__} must implement __len__")
-
-    def _sample(self, index: Any) -> Any:
+    def _sample(self, index: object) -> Any:
         raise NotImplementedError
 
-    def _samples(self, indices: Any, crew: RowThreadPool) -> Any:
-        """A `Hollow`, or the samples."""
-        raise NotImplementedError
+    def _overrides(self, method: str) -> bool:
+        return getattr(type(self), method) is not getattr(InPlaceDataset, method)
+
+    @functools.cached_property
+    def _early_copy(self) -> EarlyCopy:
+        return EarlyCopy()
 
     def __getitem__(self, index: Any) -> Any:
+        if is_dynamo_compiling():
+            return untraced(InPlaceDataset.__getitem__)(self, index)
         indices = index_tools.of_batch(index, self)
         if indices is None:
             return self._sample(index)
-        samples = self._samples(indices, self._crew) if len(indices) else []
-        if type(samples) is not Hollow:
-            return stack(samples)
-        walk = Walk(placement.choose())
-        return walk.collate(samples.distinct) if walk.native else stack(samples.restored())
+        receiver = receiver_for(stack)
+        samples = _select(self, indices) if receiver and len(indices) else None
+        if samples is None:
+            samples = _load(self, index_tools.as_list(indices), receiver, transformed=False)
+        return stack(samples)
 
     def __getitems__(self, indices: Any) -> Any:
-        samples = self._load(indices, self._crew)
-        if type(samples) is not Hollow:
-            return samples
-        if self._reloaded:
-            return samples.restored()
-        return Prefilled(samples, functools.partial(self._reload, copy.copy(indices)))
+        """The samples. If only one of our collate functions will see the result, a skeleton."""
+        if is_dynamo_compiling():
+            return untraced(InPlaceDataset.__getitems__)(self, indices)
+        receiver = receiver_for(fetching.receiving_collate_fn(self))
+        if receiver is None:
+            _count_plain_batch()
+        if type(indices) is not list and not isinstance(indices, Sized):
+            indices = list(indices)
+        transformed = type(self).__getitem__ is not InPlaceDataset.__getitem__
+        inner = None if transformed else self._wrapped_dataset
+        if inner is not None and not isinstance(inner, KNOWN_DATASETS):  # the usual case, quickly
+            return _load_unknown(self, inner, indices, self._row_threads, receiver)
+        selects = receiver and not transformed and len(indices)
+        if selects and (skeleton := _select(self, indices)) is not None:
+            return skeleton
+        return _load(self, indices, receiver, transformed)
 
-    def _reload(self, indices: Any) -> Any:
-        self._reloaded = True
-        return self.__getitems__(indices)
 
-    def _load(self, indices: Any, crew: RowThreadPool) -> Any:
-        if not len(indices):
-            return []
-        if type(self).__getitem__ is not InPlaceDataset.__getitem__:  # such as to add a transform
-            return load_and_copy(self, index_tools.as_list(indices), crew)
-        return self._samples(indices, crew)
+def _count_plain_batch() -> None:
+    if modes.torch_is_watching():
+        fallbacks.count(modes.WATCHED)
+    else:
+        fallbacks.count(
+            "batch not built in place", "collate_fn is not stack, pad, a Collate or a rule itself"
+        )
 
 
-def inherits(dataset: Any, base: type, *methods: str) -> bool:
-    """Whether the dataset is a `base` that leaves those methods as they are there."""
-    kind = type(dataset)
-    if kind is base or not issubclass(kind, base):
-        return kind is base
-    return all(getattr(kind, name, None) is getattr(base, name, None) for name in methods)
+def _select(dataset: InPlaceDataset, indices: object) -> BatchSkeleton | None:
+    inner = dataset._wrapped_dataset
+    return select_own(dataset, indices) if inner is None else select(inner, indices)
+
+
+def _load(
+    owner: InPlaceDataset, indices: Sequence[Any], receiver: Receiver | None, transformed: bool
+) -> Any:
+    """`transformed`: load through a subclass's ``__getitem__``."""
+    if not len(indices):
+        return []
+    dataset, threads = owner, owner._row_threads
+    if not transformed and (inner := owner._wrapped_dataset) is not None:
+        dataset, indices, threads = unwrap(inner, indices, threads)
+        if loading.loads_whole_batches(dataset):
+            return _load_unknown(owner, dataset, indices, threads, receiver)
+    elif not transformed and owner._overrides("__getitem__"):  # which has called ours
+        return list(map(owner._sample, indices))
+    if receiver is None and (samples := gathered_samples(dataset, indices)) is not None:
+        return samples
+    indices = list(indices)
+    if (layout := loading.declared_layout(dataset, indices[0])) is None:
+        return _load_unknown(owner, dataset, indices, threads, receiver)
+
+    target = receiver.target() if receiver else placement.choose(pin_memory=False)
+    storing = Storing.ALL if receiver and not receiver.shows_values else Storing.NOTHING
+    buffer = BatchBuffer.allocate(layout, len(indices), target, storing)
+    try:
+        skeleton = buffer.finish(loading.fill_rows(dataset, indices, threads, buffer))
+    finally:
+        buffer.close()
+    return skeleton if receiver else skeleton.restore(skeleton.samples)
+
+
+def _load_unknown(
+    owner: InPlaceDataset,
+    dataset: object,
+    indices: Sequence[Any],
+    threads: RowThreadPool,
+    receiver: Receiver | None,
+) -> Any:
+    """From a dataset whose layout only its samples can tell."""
+    if dataset is not owner and loading.loads_whole_batches(dataset):
+        # They then all exist, so copying them here would gain nothing over the collate's copy.
+        return loading.load_together(dataset, indices)
+    if type(indices) is not list:
+        indices = list(indices)
+    if receiver is None or len(indices) < 2 or owner._early_copy.skips(len(indices)):
+        return load_plainly(dataset, indices, threads)
+    return owner._early_copy.load(dataset, indices, threads, receiver)

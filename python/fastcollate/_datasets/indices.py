@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from .. import _core
+from .._batch.columns import Indices
 from .._errors import ArgumentTypeError, OutOfRangeError
 
-Indices = NDArray[np.int64]
+_MASK_DTYPES = torch.bool, torch.uint8  # torch reads either as a mask
 
 
 def one(index: Any, length: int) -> int:
@@ -25,32 +25,66 @@ def one(index: Any, length: int) -> int:
     return number + length if number < 0 else number
 
 
-def many(indices: Any, length: int) -> Indices:
-    """As `one`, in an array that nobody else has."""
-    checked = _core.read_indices(indices, length)
-    if checked is None:
+def is_array(value: object) -> bool:
+    return isinstance(value, (np.ndarray, torch.Tensor))
+
+
+def _holds_integers(value: object, rank: int) -> bool:
+    if isinstance(value, torch.Tensor):
+        whole = not (value.is_floating_point() or value.is_complex())
+        return value.ndim == rank and whole and value.dtype not in _MASK_DTYPES
+    if isinstance(value, (np.ndarray, np.generic)):
+        return value.ndim == rank and value.dtype.kind in "iu"
+    return rank == 0 and type(value) is int
+
+
+def integers(indices: Any, length: int) -> Indices | None:
+    """As `one`, in an array that nobody else has. None unless each is plainly an integer."""
+    if (checked := _core.read_indices(indices, length)) is not None:
+        return checked
+    if isinstance(indices, range) or _holds_integers(indices, 1):
         items = as_list(indices)
-        checked = _core.read_indices(items, length)
-        if checked is None:
-            return np.array([one(item, length) for item in items], np.int64)
-    return checked
+    elif not is_array(indices) and all(_holds_integers(each, 0) for each in indices):
+        items = list(map(int, indices))
+    else:
+        return None
+    checked = _core.read_indices(items, length)
+    return np.array([one(item, length) for item in items], np.int64) if checked is None else checked
 
 
-def of_batch(index: Any, dataset: Sized) -> Sequence[Any] | Indices | None:
+def look_up(held: Sequence[Any], positions: Sequence[Any]) -> list[Any]:
+    """What a `Subset` that holds these indices has at those positions."""
+    try:
+        return [held[position] for position in positions]
+    except IndexError:
+        integers(positions, len(held))  # which names the one that is out of range
+        raise
+
+
+def _is_flag(value: object) -> bool:
+    if isinstance(value, torch.Tensor):
+        return value.dtype in _MASK_DTYPES
+    return isinstance(value, bool) or getattr(value, "dtype", None) == np.bool_
+
+
+def of_batch(index: Any, dataset: Sized) -> Any:
     """The indices that a list, range, slice, array or mask stands for. None for anything else."""
     if isinstance(index, slice):
         return range(len(dataset))[index]
-    if isinstance(index, (torch.Tensor, np.ndarray)) and index.ndim > 0:
-        index = index.cpu().numpy() if isinstance(index, torch.Tensor) else index
-    elif not isinstance(index, (list, range)):
-        return None
-    if len(index) and isinstance(index[0], (bool, np.bool_)):
-        if len(index) != len(dataset):
-            raise OutOfRangeError(f"expected a mask of length {len(dataset)}, got {len(index)}")
-        return np.flatnonzero(index)
-    return index  # type: ignore[no-any-return]
+    if isinstance(index, list):
+        is_mask = bool(index) and all(map(_is_flag, index))
+    elif isinstance(index, (np.ndarray, torch.Tensor)) and index.ndim > 0:
+        is_mask = _is_flag(index)
+    else:
+        return index if isinstance(index, range) else None
+    if not is_mask:
+        return index
+    mask = np.array([each.tolist() if is_array(each) else each for each in as_list(index)])
+    if mask.shape != (len(dataset),):
+        raise OutOfRangeError(f"expected a mask of length {len(dataset)}, got shape {mask.shape}")
+    return np.flatnonzero(mask)
 
 
 def as_list(indices: Any) -> list[Any]:
-    """With Python ints in place of an array's, as a sampler would give them."""
+    """With Python numbers in place of an array's."""
     return indices.tolist() if isinstance(indices, (torch.Tensor, np.ndarray)) else list(indices)

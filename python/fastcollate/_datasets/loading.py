@@ -1,122 +1,90 @@
-"""Loads samples one by one, and copies each into its row while it is still in cache."""
+"""Fills these rows of this buffer from these indices, for any map-style dataset.
 
-import contextlib
-import threading
-from collections.abc import Sized
+A `RowDataset` writes to its rows. Any other dataset's sample is stored as soon as it is loaded,
+while it is still in cache.
+"""
+
+from collections.abc import Callable, Sequence, Sized
 from typing import Any
 
-from .. import _core, _tensors
-from .._collate import containers
-from .._collate.prefilled import Hollow, Slot, Tree, edited, getter, restore
+from torch.utils.data import ConcatDataset
+
+from .._batch.buffer import BatchBuffer
+from .._batch.layout import Layout
 from .._errors import add_context
-from .._memory import placement
 from . import indices as index_tools
-from .layout import Layout, RowLayout, agreed, has_keys
 from .row_threads import RowThreadPool
+from .wrappers import OurDataset, as_ours, inherits, locate
 
 
-class _MismatchError(Exception):
-    """The sample is not like those that the batch was laid out for."""
+def _add_index(error: Exception, dataset: object, index: object) -> None:
+    if isinstance(error, IndexError) and isinstance(index, int) and isinstance(dataset, Sized):
+        index_tools.one(index, len(dataset))
+    add_context(error, f"while loading index {index!r} of {type(dataset).__name__}")
 
 
-class _Leaf:
-    def __init__(self, rows: _core.Rows, kind: type) -> None:
-        self.rows, self.kind = rows, kind
-        self.tree = Slot(rows.tensor, kind)
-
-    def hollow(self, item: Any, row: int) -> Any:
-        if type(item) is not self.kind or not self.rows.write(row, item):
-            raise _MismatchError
-        return self.tree
-
-
-class _Branch:
-    def __init__(self, like: Any, children: dict[Any, "_Leaf | _Branch"]) -> None:
-        self.kind, self.get, self.children = type(like), getter(like), children
-        self.keys = containers.keys_of(like)
-        self.tree: Tree = {key: child.tree for key, child in children.items()}
-
-    def hollow(self, item: Any, row: int) -> Any:
-        if type(item) is not self.kind or not has_keys(item, self.keys):
-            raise _MismatchError
-        get = self.get
-        return edited(
-            item, {k: node.hollow(get(item, k), row) for k, node in self.children.items()}
-        )
-
-
-def _allocate(layout: Layout, like: Any, count: int) -> _Leaf | _Branch:
-    if isinstance(layout, RowLayout):
-        return _Leaf(_core.Rows(count, layout.shape, layout.dtype, placement.choose()), layout.kind)
-    get = getter(like)
-    return _Branch(
-        like, {key: _allocate(sub, get(like, key), count) for key, sub in layout.items()}
-    )
-
-
-class _Builder:
-    """The first two samples decide the layout: a field in which they differ is taken as ragged."""
-
-    def __init__(self, count: int) -> None:
-        self.samples: list[Any] = [None] * count
-        self.whole = set(range(count))  # the rows whose samples are not hollow
-        self.root: _Leaf | _Branch | None = None
-        self._decided = _tensors.torch_is_watching()
-        self._first: int | None = None
-        self._lock = threading.Lock()
-
-    def add(self, row: int, sample: Any) -> None:
-        self.samples[row] = sample
-        if not self._decided and sample is not None:
-            with self._lock:
-                self._decide(row)
-        if self._decided and row != self._first:
-            self._copy(row)
-
-    def _decide(self, row: int) -> None:
-        if self._first is None:
-            self._first = row
-        elif not self._decided:
-            with contextlib.suppress(MemoryError):  # the collate function will name the field
-                first, count = self.samples[self._first], len(self.samples)
-                if layout := agreed(first, self.samples[row], count):
-                    self.root = _allocate(layout, first, count)
-            self._copy(self._first)
-            self._decided = True
-
-    def _copy(self, row: int) -> None:
-        if self.root:
-            try:
-                self.samples[row] = self.root.hollow(self.samples[row], row)
-            except _MismatchError:
-                return
-            self.whole.discard(row)
-
-    def finish(self) -> Hollow | list[Any]:
-        if self.root is None:
-            return self.samples
-        tree = self.root.tree
-        if not self.whole:
-            return Hollow(self.samples, tree, len(self.samples))
-        rows = enumerate(self.samples)
-        return [sample if row in self.whole else restore(sample, tree, row) for row, sample in rows]
-
-
-def load(dataset: Any, index: Any) -> Any:
+def load(dataset: Any, index: object) -> Any:
     """``dataset[index]``, with the index in any error."""
     try:
         return dataset[index]
     except Exception as error:
-        if isinstance(error, IndexError) and isinstance(index, int) and isinstance(dataset, Sized):
-            index_tools.one(index, len(dataset))
-        add_context(error, f"while loading index {index!r} of {type(dataset).__name__}")
+        _add_index(error, dataset, index)
         raise
 
 
-def load_and_copy(dataset: Any, indices: list[Any], crew: RowThreadPool) -> Hollow | list[Any]:
-    builder = _Builder(len(indices))
+def load_each(dataset: Any, indices: Sequence[Any]) -> list[Any]:
+    """As `load` for each index, at the cost of a plain loop."""
+    remaining = iter(indices)
     try:
-        crew.run(len(indices), lambda row: builder.add(row, load(dataset, indices[row])))
-        return builder.finish()
-    finally:
-        builder.root, builder.samples = None, []  # a traceback must not hold the buffers
+        return [dataset[index] for index in remaining]
+    except Exception as error:
+        _add_index(error, dataset, indices[-1 - len(list(remaining))])
+        raise
+
+
+def loads_whole_batches(dataset: object) -> bool:
+    """Whether it has a ``__getitems__`` of its own, which may treat the indices as a batch."""
+    if isinstance(dataset, OurDataset):
+        return dataset._overrides("__getitems__")
+    return bool(getattr(dataset, "__getitems__", None))
+
+
+def load_together(dataset: Any, indices: Sequence[Any]) -> Any:
+    try:
+        return dataset.__getitems__(indices)
+    except Exception as error:
+        add_context(error, f"while loading the indices {indices} of {type(dataset).__name__}")
+        raise
+
+
+def declared_layout(dataset: object, index: object) -> Layout | None:
+    """That of the `RowDataset` which has this index, if one has."""
+    ours = as_ours(locate(dataset, index)[0])
+    writer = None if ours is None else ours._row_writer
+    return None if writer is None else writer.layout
+
+
+def fill_rows(
+    dataset: Any,
+    indices: Sequence[Any],
+    threads: RowThreadPool,
+    buffer: BatchBuffer,
+    first_row: int = 0,
+    before_each: Callable[[], None] | None = None,
+) -> list[Any]:
+    """What is left of each sample, for `BatchBuffer.finish`. The dataset has been unwrapped."""
+    samples: list[Any] = [None] * len(indices)
+    may_write_rows = isinstance(dataset, OurDataset) or inherits(dataset, ConcatDataset)
+
+    def fill(row: int) -> None:
+        if before_each:
+            before_each()
+        if may_write_rows:
+            source, index = locate(dataset, indices[row])
+            if (ours := as_ours(source)) is not None and (writer := ours._row_writer):
+                samples[row] = writer.write(source, index, buffer, first_row + row)
+                return
+        samples[row] = buffer.store(first_row + row, load(dataset, indices[row]))
+
+    threads.run(len(indices), fill)
+    return samples

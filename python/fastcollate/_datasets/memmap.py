@@ -1,5 +1,6 @@
-"""Pickles a view of a memory-mapped file as its place in the file."""
+"""Pickles an array as no more than the memory that it shows: a memmap as its place in the file."""
 
+import ctypes
 import mmap
 import os
 import re
@@ -9,33 +10,55 @@ import numpy as np
 
 from .. import _system
 from .._errors import ArgumentError
+from .._memory import fallbacks
+
+_PAGE = 4096
 
 Array = np.ndarray[Any, Any]
 
 
 def _mapping_of(array: Any) -> "np.memmap[Any, Any] | None":
     """The memmap that `array` is a view of. Only that one knows its offset: slices copy it."""
-    if type(array) not in (np.ndarray, np.memmap):
-        return None
-    while isinstance(array.base, np.ndarray):
-        array = array.base
+    # as_strided and its kin put an object of their own between a view and its base.
+    while not isinstance(base := getattr(array, "base", None), (mmap.mmap, type(None))):
+        array = base
     return array if isinstance(array, np.memmap) and isinstance(array.base, mmap.mmap) else None
 
 
-def _shows_its_file(mapped: "np.memmap[Any, Any]") -> bool:
-    """False once the file is gone or replaced, or a copy-on-write mapping has been written to."""
-    if mapped.filename is None or not os.path.isfile(mapped.filename):
-        return False
+def _file_of(mapped: "np.memmap[Any, Any]") -> str | None:
+    """Where the mapped file is now. None if it is gone, or a private mapping was written to."""
+    if mapped.filename is None:
+        return None
     regions = _system.read(_system.PROC / ("self/smaps" if mapped.mode == "c" else "self/maps"))
     if not regions:
-        return mapped.mode != "c"
-    start = mapped.ctypes.data
+        return os.path.realpath(mapped.filename) if _seems_unchanged(mapped) else None
+    start, found = mapped.ctypes.data, None
     for region in re.split(r"^(?=[0-9a-f]+-[0-9a-f]+ )", regions, flags=re.MULTILINE)[1:]:
-        low, high = (int(bound, 16) for bound in region.split(" ", 1)[0].split("-"))
-        overlaps = low < start + mapped.nbytes and start < high
-        if overlaps and re.search(r" \(deleted\)$|^(Anonymous|Swap): +[1-9]", region, re.MULTILINE):
-            return False
-    return True
+        bounds, _, _, _, *rest = region.partition("\n")[0].split(None, 5)
+        low, high = (int(bound, 16) for bound in bounds.split("-"))
+        if low < start + mapped.nbytes and start < high:
+            if re.search(r" \(deleted\)$|^(Anonymous|Swap): +[1-9]", region, re.MULTILINE):
+                return None
+            found = rest
+    if found is None or len(found) < 2:
+        return None
+    inode, path = found  # the kernel's path follows a rename, and has no symbolic link
+    if os.path.isfile(path):
+        return path
+    named = os.path.realpath(mapped.filename)
+    return named if os.path.isfile(named) and os.stat(named).st_ino == int(inode) else None
+
+
+def _seems_unchanged(mapped: "np.memmap[Any, Any]") -> bool:
+    """Where the system does not say: whether the name leads to the same bytes here and there."""
+    shown = np.asarray(mapped).reshape(-1, order="A").view(np.uint8)
+    try:
+        named = np.memmap(str(mapped.filename), np.uint8, "r", mapped.offset, shown.shape)
+    except (OSError, ValueError):
+        return False
+    starts = range(0, len(shown), max(_PAGE, len(shown) // 64))
+    same = all(np.array_equal(shown[at : at + _PAGE], named[at : at + _PAGE]) for at in starts)
+    return same and mapped.mode != "c"
 
 
 class _Location(NamedTuple):
@@ -60,12 +83,35 @@ def _open(*fields: Any) -> Array:
     return np.ndarray(at.shape, at.dtype, mapped, at.first, at.strides)
 
 
+class _Overlapping:
+    """Pickles a view whose elements share memory, such as sliding windows, as that memory."""
+
+    def __init__(self, array: Array, low: int, high: int) -> None:
+        self._array, self._low, self._high = array, low, high
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        array, low = self._array, self._low
+        memory = bytearray((ctypes.c_char * (self._high - low)).from_address(low))
+        return np.ndarray, (
+            array.shape,
+            array.dtype,
+            memory,
+            array.ctypes.data - low,
+            array.strides,
+        )
+
+
 def for_pickling(array: Any) -> Any:
-    """Something that unpickles as the array: its location if it has one, or else itself."""
-    mapped = _mapping_of(array)
-    if mapped is None or not array.size or not _shows_its_file(mapped):
+    """Something that unpickles as the array: its location, its memory, or else itself."""
+    if type(array) not in (np.ndarray, np.memmap) or not array.size or array.dtype.hasobject:
         return array
-    mode = "r+" if mapped.mode == "w+" else mapped.mode  # which would empty the file
-    first = array.ctypes.data - mapped.ctypes.data
-    place = str(mapped.filename), mode, mapped.offset, mapped.nbytes, first
-    return _Location(*place, array.shape, array.strides, array.dtype)
+    if (mapped := _mapping_of(array)) is not None:
+        if (path := _file_of(mapped)) is not None:
+            mode = "r+" if mapped.mode == "w+" else mapped.mode  # which would empty the file
+            place = mapped.offset, mapped.nbytes, array.ctypes.data - mapped.ctypes.data
+            return _Location(path, mode, *place, array.shape, array.strides, array.dtype)
+        fallbacks.count("memmap pickled by value", "its file is gone, or no longer shows it")
+    reaches = [(size - 1) * stride for size, stride in zip(array.shape, array.strides, strict=True)]
+    low = array.ctypes.data + sum(reach for reach in reaches if reach < 0)
+    high = array.ctypes.data + sum(reach for reach in reaches if reach > 0) + array.itemsize
+    return _Overlapping(array, low, high) if high - low < array.nbytes else array

@@ -5,9 +5,8 @@ import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
-from .. import _tensors
+from .._compat import modes
 from .._torch_state import TorchState
 
 
@@ -55,14 +54,14 @@ class RowThreadPool:
     """The caller and `threads - 1` helpers.
 
     Helpers last from batch to batch, so that a dataset can keep a connection in each. They start in
-    the process that first needs them, and end when the crew is dropped.
+    the process that first needs them, and end when the pool is dropped.
     """
 
     def __init__(self, threads: int) -> None:
         self.threads = threads
         self._helpers: tuple[int, ThreadPoolExecutor] | None = None  # and the pid that has them
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[type["RowThreadPool"], tuple[int]]:
         return RowThreadPool, (self.threads,)
 
     def _executor(self) -> ThreadPoolExecutor:
@@ -72,7 +71,7 @@ class RowThreadPool:
 
     def run(self, count: int, task: Callable[[int], None]) -> None:
         """Calls `task` for each row. If any fail, raises the error of the earliest."""
-        if self.threads == 1 or _tensors.torch_is_watching():  # a mode sees only its own thread
+        if self.threads == 1 or modes.torch_is_watching():  # a mode sees only its own thread
             for row in range(count):
                 task(row)
             return

@@ -1,4 +1,4 @@
-"""The batch of a `RowDataset`, and the views of its rows that `fill` gets."""
+"""Gives a `RowDataset`'s `fill` the views of a row, and sees that it has written them."""
 
 import reprlib
 from typing import Any, NamedTuple
@@ -6,10 +6,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from .. import _core
-from .._collate import containers
+from .. import _core, _tree
+from .._batch.buffer import BatchBuffer
+from .._batch.columns import BufferRows
+from .._batch.layout import FieldLayout
+from .._batch.skeleton import IN_COLUMN
+from .._collate.arrays import from_numpy
 from .._collate.field import Field, type_name
-from .._collate.prefilled import Slot, Tree, can_edit, edited, getter, restore
 from .._errors import (
     ArgumentError,
     ArgumentTypeError,
@@ -18,7 +21,13 @@ from .._errors import (
     RangeError,
     UnsupportedError,
     UnwrittenError,
+    add_context,
 )
+from .._memory import placement
+from . import indices as index_tools
+
+# Bytes to look for after `fill`. Data can match one by chance, but hardly all of them in turn.
+_MARKS = (0xA5, 0x5A, 0xC3, 0x3C, 0x96, 0x69)
 
 
 class FieldSpec:
@@ -46,8 +55,7 @@ class FieldSpec:
         """A value that `fill` assigned, as a tensor that the field holds without loss."""
         try:
             if not isinstance(value, torch.Tensor):
-                array = np.array(value)
-                value = torch.from_numpy(array.astype(array.dtype.name, copy=False))
+                value = from_numpy(np.asanyarray(value), self.name)
         except (TypeError, ValueError):
             got = type_name(value)
             raise UnsupportedError(f"{self.name}: expected numbers, got {got}") from None
@@ -65,110 +73,150 @@ class FieldSpec:
         return cast
 
 
-def describe(like: Any, field: Field) -> Any:
+def describe(like: object) -> Any:
     """The example with a `FieldSpec` for each leaf."""
-    if not can_edit(like):
-        return FieldSpec(like, field)
-    containers.check_nesting(like, field)
-    get, keys = getter(like), containers.keys_of(like)
-    return edited(like, {key: describe(get(like, key), field.child(like, key)) for key in keys})
+
+    def spec(path: _tree.Path, value: object) -> FieldSpec:
+        trail = tuple((_tree.find(like, path[:depth]), key) for depth, key in enumerate(path))
+        return FieldSpec(value, Field(_core.Target(1), trail))
+
+    return _tree.map_leaves(like, spec)
 
 
-class _Leaf(NamedTuple):
-    spec: FieldSpec
-    path: tuple[Any, ...]
-    slot: Slot
+class _Cell(NamedTuple):
+    """Where one field of one sample goes."""
 
-    def within(self, sample: Any) -> Any:
-        for key in self.path:
-            sample = getter(sample)(sample, key)
-        return sample
+    rows: BufferRows
+    row: int
 
-    def elements(self, row: int) -> torch.Tensor:
-        """The row as bytes, an element to a line."""
-        return self.slot.batch[row].reshape(-1).view(torch.uint8).view(-1, self.spec.dtype.itemsize)
+    def elements(self) -> torch.Tensor:
+        """As bytes, an element to a line."""
+        size = self.rows.layout.dtype.itemsize
+        return self.rows.tensor[self.row].reshape(-1).view(torch.uint8).view(-1, size)
+
+
+_Cells = dict[_tree.Path, _Cell]
 
 
 def _address(array: Any) -> int:
     return int(array.data_ptr() if isinstance(array, torch.Tensor) else array.ctypes.data)
 
 
-def _check_keys(views: Any, tree: Tree) -> None:
-    if type(tree) is Slot:
+def _check_keys(views: object, described: object) -> None:
+    if type(described) is FieldSpec:
         return
-    keys = containers.keys_of(views) if can_edit(views) else ()
-    if len(keys) != len(tree) or any(key not in tree for key in keys):
+    expected, keys = _tree.keys(described), _tree.keys(views) if _tree.is_editable(views) else ()
+    if len(keys) != len(expected) or any(key not in expected for key in keys):
         raise MismatchError(
-            f"fill changed the row's fields to {list(keys)}, but like has {list(tree)}."
+            f"fill changed the row's fields to {list(keys)}, but like has {list(expected)}."
         )
-    for key, sub in tree.items():
-        _check_keys(getter(views)(views, key), sub)
+    for key in keys:
+        _check_keys(_tree.child(views, key), _tree.child(described, key))
 
 
-class RowBatch:
-    """Uninitialised rows in the form of the example."""
+class RowWriter:
+    """For the example that `describe` made, and `RowDataset`'s other arguments."""
 
-    def __init__(self, described: Any, count: int, target: _core.Target) -> None:
-        self.leaves: list[_Leaf] = []
-        self.hollow, self.tree = self._allocate(described, (), count, target)
+    def __init__(self, described: Any, zero: bool, check: bool) -> None:
+        self._described, self._zero, self._check = described, zero, check
+        self._specs: dict[_tree.Path, FieldSpec] = _tree.flatten(described)
+        self._marks = _tree.map_leaves(described, lambda path, spec: IN_COLUMN)
+        self.layout = {p: FieldLayout(s.kind, s.shape, s.dtype) for p, s in self._specs.items()}
 
-    def _allocate(
-        self, node: Any, path: tuple[Any, ...], count: int, target: _core.Target
-    ) -> tuple[Any, Tree]:
-        if type(node) is FieldSpec:
-            try:
-                slot = Slot(_core.Rows(count, node.shape, node.dtype, target).tensor, node.kind)
-            except MemoryError:
-                raise OutOfMemoryError(f"{node.name}: not enough memory for {count} rows") from None
-            self.leaves.append(_Leaf(node, path, slot))
-            return slot, slot
-        get, keys = getter(node), containers.keys_of(node)
-        made = {key: self._allocate(get(node, key), (*path, key), count, target) for key in keys}
-        hollow = edited(node, {key: value for key, (value, _) in made.items()})
-        return hollow, {key: tree for key, (_, tree) in made.items()}
+    def __reduce__(self) -> tuple[type["RowWriter"], tuple[Any, bool, bool]]:
+        return RowWriter, (self._described, self._zero, self._check)
 
-    def views(self, row: int) -> Any:
-        return restore(self.hollow, self.tree, row, Slot.view)
+    def write(self, dataset: Any, index: object, buffer: BatchBuffer, row: int) -> Any:
+        """As `BatchBuffer.store`. A field that the buffer lacks gets memory of its own."""
+        number = index_tools.one(index, len(dataset))
+        cells, own = {}, []
+        for path, field in self.layout.items():
+            if (rows := buffer.fields.get(path)) is not None and rows.layout == field:
+                cells[path] = _Cell(rows, row)
+            else:
+                cells[path] = self._new_cell(path)
+                own.append(path)
+        if self._zero or self._check:
+            _mark(cells, 0 if self._zero else _MARKS[0])
+        self._fill(dataset, number, cells)
+        if self._check:
+            self._verify(dataset, number, _marked(cells, _MARKS[0]))
+        if not own:
+            return self._marks
+        return _tree.map_leaves(
+            self._marks, lambda path, mark: cells[path].rows[0] if path in own else mark
+        )
 
-    def settle(self, views: Any, returned: Any, row: int) -> None:
-        """Sees that what `fill` meant to write is in the row, or raises."""
-        _check_keys(views, self.tree)
-        for leaf in self.leaves:
-            view, value = leaf.slot.view(row), leaf.within(views)
-            if view.shape != leaf.spec.shape or (
-                leaf.spec.kind is torch.Tensor and not view.is_set_to(leaf.slot.batch[row])
-            ):
-                raise MismatchError(
-                    f"{leaf.spec.name}: fill resized or moved the view, to shape "
-                    f"{tuple(view.shape)} from {leaf.spec.shape}.\n"
-                    "An out= argument is resized when the result has another shape."
-                )
-            if value is not view:  # row["label"] = 3 replaces a view and writes nothing
-                leaf.slot.batch[row] = leaf.spec.accept(value)
-        if returned is not None and returned is not views and self._is_sample(returned, row):
-            raise UnwrittenError(
-                "fill returned a sample, which would be lost.\n"
-                "Write it to the row, as in row[...] = sample, or use BatchDataset."
-            )
+    def _new_cell(self, path: _tree.Path) -> _Cell:
+        target = placement.choose(pin_memory=False)
+        fields = BatchBuffer.allocate({path: self.layout[path]}, 1, target).fields
+        if not fields:
+            raise OutOfMemoryError(f"{self._specs[path].name}: not enough memory for the rows")
+        return _Cell(fields[path], 0)
 
-    def _is_sample(self, value: Any, row: int) -> bool:
-        """As against what a call that writes happens to return: a count, or a view of the row."""
-        if type(self.tree) is not Slot and (not can_edit(value) or len(self.tree) == 0):
-            return False
+    def _fill(self, dataset: Any, index: int, cells: _Cells) -> None:
+        views = {path: rows.view(row) for path, (rows, row) in cells.items()}
+        sample = _tree.map_leaves(self._described, lambda path, spec: views[path])
         try:
-            found = [(leaf, leaf.within(value)) for leaf in self.leaves]
-        except (LookupError, TypeError, AttributeError):
-            return False
-        return any(
-            isinstance(item, (torch.Tensor, np.ndarray))
-            and item.shape == leaf.spec.shape
-            and _address(item) != _address(leaf.slot.view(row))
-            for leaf, item in found
-        )
+            returned = dataset.fill(index, sample)
+            _check_keys(sample, self._described)
+            for path, cell in cells.items():
+                self._settle(self._specs[path], cell, views[path], _tree.find(sample, path))
+            if returned is not None and returned is not sample and _is_sample(returned, views):
+                raise UnwrittenError(
+                    "fill returned a sample, which would be lost.\n"
+                    "Write it to the row, as in row[...] = sample, or use BatchDataset."
+                )
+        except Exception as error:
+            add_context(error, f"while filling index {index} of {type(dataset).__name__}")
+            raise
 
-    def mark(self, row: int, byte: int) -> None:
-        for leaf in self.leaves:
-            leaf.elements(row).fill_(byte)
+    @staticmethod
+    def _settle(spec: FieldSpec, cell: _Cell, view: Any, value: object) -> None:
+        """Sees that what `fill` meant to write is in the row, or raises."""
+        batch = cell.rows.tensor
+        if view.shape != spec.shape or (
+            spec.kind is torch.Tensor and not view.is_set_to(batch[cell.row])
+        ):
+            raise MismatchError(
+                f"{spec.name}: fill resized or moved the view, to shape "
+                f"{tuple(view.shape)} from {spec.shape}.\n"
+                "An out= argument is resized when the result has another shape."
+            )
+        if value is not view:  # row["label"] = 3 replaces a view and writes nothing
+            batch[cell.row] = spec.accept(value)
 
-    def marked(self, row: int, byte: int) -> list[torch.Tensor]:
-        return [(leaf.elements(row) == byte).all(1) for leaf in self.leaves]
+    def _verify(self, dataset: Any, index: int, suspects: list[torch.Tensor]) -> None:
+        for mark in _MARKS[1:]:
+            if not any(suspect.any() for suspect in suspects):
+                return
+            scratch = {path: self._new_cell(path) for path in self.layout}
+            _mark(scratch, mark)
+            self._fill(dataset, index, scratch)
+            suspects = [a & b for a, b in zip(suspects, _marked(scratch, mark), strict=True)]
+        for spec, suspect in zip(self._specs.values(), suspects, strict=True):
+            if suspect.any():
+                raise UnwrittenError(
+                    f"index {index}, {spec.name}: fill left {int(suspect.sum())} of "
+                    f"{len(suspect)} elements unwritten.\nWrite them, or pass zero=True."
+                )
+
+
+def _is_sample(value: object, views: dict[_tree.Path, Any]) -> bool:
+    """As against what a call that writes happens to return: a count, or a view of the row."""
+    found = ((view, _tree.find(value, path)) for path, view in views.items())
+    return any(
+        isinstance(item, (torch.Tensor, np.ndarray))
+        and item.shape == view.shape
+        and _address(item) != _address(view)
+        for view, item in found
+    )
+
+
+def _mark(cells: _Cells, byte: int) -> None:
+    for cell in cells.values():
+        cell.elements().fill_(byte)
+
+
+def _marked(cells: _Cells, byte: int) -> list[torch.Tensor]:
+    return [(cell.elements() == byte).all(1) for cell in cells.values()]

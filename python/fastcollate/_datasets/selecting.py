@@ -1,73 +1,104 @@
-"""Builds a batch from datasets that are only arrays, with one native gather for each field."""
+"""Batches from datasets that are only arrays. Each field is a selection, copied by its rule."""
 
-from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
+from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
-from .. import _core, _tensors
-from .._collate.field import Field
-from .._collate.prefilled import Hollow, Slot
-from .._memory import placement
-from .indices import Indices
-
-Arrays = tuple[Any, ...] | Mapping[str, Any]  # in the form of a sample
+from .. import _tree
+from .._batch.columns import Indices, Selection
+from .._batch.skeleton import IN_COLUMN, BatchSkeleton
+from . import indices as index_tools
+from .wrappers import Arrays, OurDataset, as_ours, inherits, inner_dataset
 
 
-class Selection(NamedTuple):
+class _Rows(NamedTuple):
     """Row i of the batch is sample ``indices[i]`` of ``tables[parts[i]]``, or of the only table."""
 
     tables: list[Arrays]
     parts: Indices | None
     indices: Indices
+    copies: bool = False  # as for a Selection: true of an ArrayDataset
 
 
-def _item_type(array: Any) -> type | None:
-    """That of ``array[i]``, where a row of a batch can stand in for it."""
-    if type(array) is torch.Tensor:
-        return torch.Tensor
-    if type(array) in (np.ndarray, np.memmap):
-        return np.ndarray if array.ndim > 1 else array.dtype.type
-    return None
+def _arrays_of(dataset: Any) -> Arrays | None:
+    if inherits(dataset, TensorDataset):
+        return tuple(dataset.tensors)
+    ours = as_ours(dataset)
+    return None if ours is None else ours._gathered_arrays
 
 
-def _keys(arrays: Arrays) -> Sequence[Any]:
-    return range(len(arrays)) if isinstance(arrays, tuple) else list(arrays)
-
-
-def _gather_field(key: Any, selection: Selection, target: _core.Target) -> Slot | None:
-    """None if the arrays are not plain data, or differ from table to table."""
-    tables, parts, indices = selection
-    arrays = (tables[0][key],) if parts is None else tuple(table[key] for table in tables)
-    kind = _item_type(arrays[0])
-    if kind is None or (parts is not None and set(map(_item_type, arrays)) != {kind}):
+def _find_rows(dataset: Any, indices: Any) -> _Rows | None:
+    subsets: list[Any] = []
+    while (inner := inner_dataset(dataset)) is not None:
+        subsets += [dataset.indices] if isinstance(dataset, Subset) else []
+        dataset = inner
+    arrays = _arrays_of(dataset)
+    if not arrays and not (
+        inherits(dataset, ConcatDataset) and _find_rows(dataset.datasets[0], [])
+    ):
         return None
-    try:
-        batch = _core.gather_rows(arrays, parts, indices, target)
-    except MemoryError:
-        raise Field(target).child(tables[0], key).out_of_memory(len(indices)) from None
-    return None if batch is None else Slot(batch, kind)
-
-
-def gather(selection: Selection) -> Hollow | list[Any] | None:
-    """The samples, or None if the tables have different fields."""
-    tables, parts, indices = selection
-    keys, named = _keys(tables[0]), not isinstance(tables[0], tuple)
-    if parts is not None and any(_keys(table) != keys for table in tables):
+    for held in subsets:
+        if (positions := index_tools.integers(indices, len(held))) is None:
+            return None
+        is_array = index_tools.is_array(held)
+        indices = held[positions] if is_array else index_tools.look_up(held, positions.tolist())
+    if (numbers := index_tools.integers(indices, len(dataset))) is None:
         return None
-    slots = {}
-    if not _tensors.torch_is_watching():
-        target = placement.choose()
-        for key in keys:
-            if slot := _gather_field(key, selection, target):
-                slots[key] = slot
-    if len(slots) == len(keys):
-        return Hollow([slots if named else tuple(slots.values())], slots, len(indices))
+    if not arrays:
+        return _find_across(dataset, numbers)
+    return _Rows([arrays], None, numbers, copies=not isinstance(dataset, TensorDataset))
 
-    samples = []
-    for row, index in enumerate(indices.tolist()):
-        table = tables[0 if parts is None else parts[row]]
-        fields = {key: slots.get(key) or table[key][index] for key in keys}
-        samples.append(fields if named else tuple(fields.values()))
-    return Hollow(samples, slots, len(samples)) if slots else samples
+
+def _find_across(dataset: ConcatDataset[Any], indices: Indices) -> _Rows | None:
+    starts = np.array([0, *dataset.cumulative_sizes])
+    members = np.searchsorted(starts, indices, side="right") - 1
+    tables: list[Arrays] = []
+    parts, rows = np.empty_like(indices), np.empty_like(indices)
+    for member in np.unique(members).tolist():
+        chosen = members == member
+        inner = _find_rows(dataset.datasets[member], indices[chosen] - starts[member])
+        if inner is None:
+            return None
+        parts[chosen] = len(tables) + (0 if inner.parts is None else inner.parts)
+        rows[chosen] = inner.indices
+        tables += inner.tables
+    return _Rows(tables, parts if len(tables) > 1 else None, rows)
+
+
+def _skeleton(
+    tables: list[Arrays], parts: Indices | None, indices: Indices, copies: bool
+) -> BatchSkeleton:
+    first = tables[0]
+    if isinstance(first, tuple):
+        marks: object = (IN_COLUMN,) * len(first)
+    else:
+        marks = dict.fromkeys(first, IN_COLUMN)
+    columns: dict[_tree.Path, Any] = {
+        (key,): Selection(tuple([table[key] for table in tables]), parts, indices, copies)
+        for key in _tree.keys(first)
+    }
+    return BatchSkeleton([marks], columns, len(indices))
+
+
+def select(dataset: object, indices: object) -> BatchSkeleton | None:
+    """None unless the samples are rows of arrays with the same fields, at plain integer indices."""
+    found = _find_rows(dataset, indices)
+    if found is None or any(_tree.keys(t) != _tree.keys(found.tables[0]) for t in found.tables[1:]):
+        return None
+    return _skeleton(*found)
+
+
+def select_own(dataset: OurDataset, indices: object) -> BatchSkeleton | None:
+    """As `select`, from an `ArrayDataset` itself, whatever a subclass has overridden."""
+    arrays = dataset._gathered_arrays
+    numbers = index_tools.integers(indices, len(dataset)) if arrays else None
+    return _skeleton([arrays], None, numbers, True) if arrays and numbers is not None else None
+
+
+def gathered_samples(dataset: object, indices: object) -> list[Any] | None:
+    """An `ArrayDataset`'s samples for a collate function of the user's. None for other datasets."""
+    if not isinstance(dataset, OurDataset) or dataset._overrides("__getitem__"):
+        return None
+    skeleton = select_own(dataset, indices)
+    return None if skeleton is None else skeleton.restore(skeleton.samples)

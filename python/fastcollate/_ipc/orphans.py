@@ -11,9 +11,8 @@ import threading
 import time
 from multiprocessing.process import BaseProcess
 
-from torch.utils.data._utils import MP_STATUS_CHECK_INTERVAL
-
 from .. import _core
+from .._compat.loaders import STATUS_CHECK_SECONDS
 
 _watching: int | None = None  # the pid that has the thread
 
@@ -33,5 +32,5 @@ def _watch(parent: BaseProcess, parent_pid: int) -> None:
     while parent.is_alive() and os.getppid() == parent_pid:
         parent.join(1)
         _core.forget_dead_workers()  # an idle worker must not keep split batches that were freed
-    time.sleep(MP_STATUS_CHECK_INTERVAL + 1)  # torch's orderly exit goes first
-    os._exit(1)
+    time.sleep(STATUS_CHECK_SECONDS + 1)  # torch's orderly exit goes first
+    os._exit(1)  # public, despite its name

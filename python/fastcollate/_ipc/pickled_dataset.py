@@ -23,7 +23,7 @@ from typing import IO, Any
 import cloudpickle
 import torch
 
-from .. import _tensors
+from . import tensors
 
 # Torch gives each storage a descriptor, and forkserver can pass 252. Later ones go into the file.
 _MOST_STORAGES = 128
@@ -37,7 +37,9 @@ _opening: list[Any] = []  # in a worker: the attachments and, last, the file's m
 def is_handle(value: Any) -> bool:
     """Whether only multiprocessing can pickle this: a tensor, a lock, a queue, a shared value."""
     kind = type(value)
-    if kind in ForkingPickler._extra_reducers:  # type: ignore[attr-defined]
+    if kind in copyreg.dispatch_table:
+        return False
+    if kind in ForkingPickler(io.BytesIO()).dispatch_table:
         return kind.__module__ not in ("builtins", "functools")
     return any(str(base.__module__).startswith("multiprocessing.") for base in kind.__mro__)
 
@@ -62,10 +64,6 @@ def _storage_in_file(offset: int, nbytes: int) -> torch.UntypedStorage:
     return data.untyped_storage()
 
 
-def _view(storage: torch.UntypedStorage, dtype: torch.dtype, *layout: Any) -> torch.Tensor:
-    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, *layout)
-
-
 def _original(number: int) -> type:
     return _classes[number]
 
@@ -88,9 +86,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 self.classes[id(value)] = _classes[id(value)] = value
             return reduced
         kind = type(value)
-        if kind is torch.Tensor and not value.requires_grad and _tensors.describe(value):
-            layout = value.storage_offset(), tuple(value.shape), value.stride()
-            return _view, (value.untyped_storage(), value.dtype, *layout)
+        if kind is torch.Tensor and tensors.is_plain(value):
+            return tensors.by_storage(value)
         if (
             kind is torch.UntypedStorage
             and len(self.attachments) >= _MOST_STORAGES
@@ -99,7 +96,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         ):
             return self._write(value)
         if kind not in self._handles:
-            self._handles[kind] = kind not in copyreg.dispatch_table and is_handle(value)
+            self._handles[kind] = is_handle(value)
         if self._handles[kind]:
             self.attachments.append(value)
             return _attachment, (len(self.attachments) - 1,)

@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from .. import _core, _tensors
+from .. import _core
 from .._memory import placement
+from . import tensors
 
 _ALIGNMENT = 64
 _HANDLE_WEIGHT = 16 << 10  # what a descriptor counts for, so that few are on their way at once
@@ -26,19 +27,6 @@ class _WithSlab(NamedTuple):
 
 
 Packed = bytes | _WithSlab
-
-
-class _Bytes:
-    """A dense tensor's memory, for NumPy. ``Tensor.numpy`` would make the tensor unresizable."""
-
-    def __init__(self, tensor: torch.Tensor) -> None:
-        self._tensor = tensor
-        data = tensor.data_ptr(), False
-        self.__array_interface__ = {"data": data, "shape": (tensor.nbytes,), "typestr": "|u1"}
-
-
-def _tensor(data: Any, dtype: torch.dtype, shape: Any, strides: Any) -> torch.Tensor:
-    return torch.frombuffer(data, dtype=dtype).as_strided_(shape, strides)
 
 
 class _Pickler(pickle.Pickler):
@@ -59,18 +47,18 @@ class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor):
             if self._goes_by_value(value):
-                dense = value if value.is_contiguous() else value.clone()
-                data = pickle.PickleBuffer(np.asarray(_Bytes(dense)))  # type: ignore[arg-type]
-                return _tensor, (data, dense.dtype, tuple(dense.shape), dense.stride())
+                return tensors.by_value(value)
             self.weight += max(value.numel() * value.element_size(), _HANDLE_WEIGHT)
+            if tensors.is_plain(value):
+                return tensors.by_storage(value)
         elif type(value) is np.ndarray and not value.flags.writeable:
             return value.copy(order="K").__reduce_ex__(5)  # which arrives writable, as with torch
         return self._stock_override(value) if self._stock_override else NotImplemented
 
     def _goes_by_value(self, tensor: torch.Tensor) -> bool:
-        if type(tensor) is not torch.Tensor or tensor.requires_grad or not tensor.numel():
+        if not tensors.is_plain(tensor) or not tensor.numel():
             return False
-        return bool(_tensors.describe(tensor)) and not (self.spares_batches and _core.owns(tensor))
+        return not (self.spares_batches and _core.owns(tensor))
 
 
 class Packer:

@@ -13,6 +13,7 @@ loader waiting for it.
 """
 
 import contextlib
+import io
 import multiprocessing
 import weakref
 from collections.abc import Callable
@@ -22,6 +23,7 @@ from typing import Any
 import torch
 
 from .. import _core
+from .._eager import eager
 from .._errors import OutOfMemoryError, TransportError
 from .._memory import pinning, settings, usage
 from . import orphans
@@ -38,11 +40,14 @@ def install() -> None:
     """Readies a worker: puts our reducer in front of torch's. Importing fastcollate does not."""
     global _torch_reducer
     if _torch_reducer is None:
-        previous = ForkingPickler._extra_reducers[torch.UntypedStorage]  # type: ignore[attr-defined]
+        previous = ForkingPickler(io.BytesIO()).dispatch_table[torch.UntypedStorage]
         if previous is not _reduce:  # another thread may have been first
             _torch_reducer = previous
             ForkingPickler.register(torch.UntypedStorage, _reduce)
     orphans.exit_with_parent()
+
+
+settings.on_worker_start.append(install)
 
 
 def _reduce(storage: torch.UntypedStorage) -> Any:
@@ -52,13 +57,21 @@ def _reduce(storage: torch.UntypedStorage) -> Any:
         with contextlib.suppress(RuntimeError):  # a wrapper's storage has no address
             departure = _core.depart(storage.data_ptr(), storage.nbytes())
     if departure is None:
-        return _torch_reducer(storage)
+        return _rebuild_torchs, (*_torch_reducer(storage), usage.take_update())
     payload, pin = departure
     return _rebuild, (payload, pin, usage.take_update())
 
 
-def _rebuild(payload: _Payload, pin: bool, report: usage.CounterUpdate) -> torch.UntypedStorage:
-    usage.add_update(report)
+def _rebuild_torchs(
+    rebuild: Callable[..., object], arguments: tuple[object, ...], update: usage.CounterUpdate
+) -> object:
+    usage.add_update(update)
+    return rebuild(*arguments)
+
+
+@eager
+def _rebuild(payload: _Payload, pin: bool, update: usage.CounterUpdate) -> torch.UntypedStorage:
+    usage.add_update(update)
     share = settings.share()
     pin = pin and share.worker is None and pinning.possible()
     target = _core.Target(share.threads, allocate=pinning.allocate if pin else None)

@@ -1,13 +1,12 @@
-"""Whole batches, fetched in the consumer's process: by the consumer itself, or by threads."""
+"""Whole batches: each is fetched by one process or thread, or by the consumer itself."""
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from torch.utils.data import _DatasetKind
-from torch.utils.data.dataloader import _SingleProcessDataLoaderIter
-
+from .._compat.fetching import Fetcher, make_fetcher
 from .._memory import cuda, pinning
-from .config import Plan
+from .config import LoaderConfig
 from .scheduler import Scheduler
 from .source import END, Failure
 from .workers.threads import stop_if_cancelled
@@ -16,8 +15,8 @@ from .workers.threads import stop_if_cancelled
 class InlineSource:
     """A `Source` with no workers. It lasts for one epoch."""
 
-    def __init__(self, plan: Plan) -> None:
-        self._batches: Iterator[Any] = _SingleProcessDataLoaderIter(plan)
+    def __init__(self, config: LoaderConfig) -> None:
+        self._batches: Iterator[Any] = iter(config.torch_loader())
 
     def take(self) -> Any:
         try:
@@ -35,12 +34,6 @@ class InlineSource:
         self._batches = iter(())
 
 
-def make_fetcher(plan: Plan) -> Any:
-    """Torch's: its ``fetch`` takes what the sampler gives, and returns the batch."""
-    arguments = plan._auto_collation, plan.collate_fn, plan.drop_last
-    return _DatasetKind.create_fetcher(plan._dataset_kind, plan.dataset, *arguments)
-
-
 class _Cancellable(list[Any]):
     def __iter__(self) -> Iterator[Any]:
         for index in super().__iter__():
@@ -48,61 +41,91 @@ class _Cancellable(list[Any]):
             yield index
 
 
-class _Fetch:
-    def __init__(self, plan: Plan) -> None:
-        self._plan = plan
-        self._pins = plan.pin_memory and pinning.possible()
-        self._by_sample = plan._auto_collation and not getattr(plan.dataset, "__getitems__", None)
-        self._current: tuple[int, Any] = -1, None  # an epoch and its fetcher
+class _FetchBatch:
+    """A worker's job. Gives `END` for each task from the end of an iterable to the next epoch."""
+
+    def __init__(self, config: LoaderConfig) -> None:
+        self._arguments = config.dataset, config.batched, config.collate_fn, config.drop_last
+        self._is_iterable, threads = config.is_iterable, config.uses_threads
+        self._pins = threads and config.pin_memory and pinning.possible()
+        by_sample = config.batched and not getattr(config.dataset, "__getitems__", None)
+        self._cancellable = threads and by_sample
+        self._current: tuple[int, Fetcher | None] = -1, None  # an epoch, and its fetcher until END
 
     def __call__(self, task: tuple[int, Any]) -> Any:
         epoch, indices = task
         known, fetcher = self._current
         if known != epoch:
-            self._current = _, fetcher = epoch, make_fetcher(self._plan)
+            self._current = _, fetcher = epoch, make_fetcher(*self._arguments)
+        if fetcher is None:
+            return END
         try:
-            batch = fetcher.fetch(_Cancellable(indices) if self._by_sample else indices)
+            batch = fetcher.fetch(_Cancellable(indices) if self._cancellable else indices)
         except StopIteration:
+            if not self._is_iterable:
+                raise
+            self._current = epoch, None
             return END
         return cuda.backend.pinned(batch) if self._pins else batch
 
 
-class Threaded(Scheduler):
-    """One thread reads an iterable: ``get_worker_info`` cannot tell several which share to take."""
+class BatchScheduler(Scheduler):
+    """Deals batches to the workers in turn, as torch does, skipping those whose iterable has ended.
 
-    def __init__(self, plan: Plan) -> None:
+    One thread reads an iterable: ``get_worker_info`` cannot tell several which share to take.
+    """
+
+    def __init__(self, config: LoaderConfig) -> None:
+        self._pending: dict[int, int] = {}  # the worker of each batch not yet taken, oldest first
         self._arrived: dict[int, Any] = {}
-        if plan.is_iterable:
-            plan = Plan(plan, num_workers=1, prefetch_factor=plan.depth * plan.num_workers)
-        super().__init__(_Fetch(plan), plan)
+        if config.is_iterable and config.uses_threads:
+            depth = config.depth * config.num_workers
+            config = config.replace(num_workers=1, prefetch_factor=depth)
+        super().__init__(_FetchBatch(config), config)
 
     def _begin(self, indices: Iterator[Any]) -> None:
-        self._indices = indices
-        self._sent = self._taken = 0
-        for _ in range(self.plan.depth * self.plan.num_workers):
+        workers = range(self.config.num_workers)
+        self._indices, self._numbers = indices, itertools.count()
+        self._turns = itertools.cycle(workers)
+        self._loads = dict.fromkeys(workers, 0)  # pending batches, of the workers that go on
+        for _ in range(self.config.depth * len(workers)):
             self._send_next()
 
     def _abandon(self) -> None:
+        self._pending.clear()
         self._arrived.clear()
 
     def _send_next(self) -> None:
-        if (indices := next(self._indices, END)) is not END:
-            self._send(0, self._sent, (self._epoch, indices))
-            self._sent += 1
+        loads = self._loads
+        if not loads or (indices := next(self._indices, END)) is END:
+            return
+        if self.config.in_order:
+            while (worker := next(self._turns)) not in loads:
+                pass
+        else:
+            worker = min(loads, key=loads.__getitem__)
+        self._pending[number := next(self._numbers)] = worker
+        loads[worker] += 1
+        self._send(worker, number, (self._epoch, indices))
+
+    def _wait(self) -> tuple[int, Any]:
+        """The batch that is next, and its number."""
+        if not self.config.in_order:
+            return self._receive()
+        number = next(iter(self._pending))
+        while number not in self._arrived:
+            self._arrived.update([self._receive()])
+        return number, self._arrived.pop(number)
 
     def take(self) -> Any:
-        if self._taken == self._sent:
-            return END
-        if self.plan.in_order:
-            while self._taken not in self._arrived:
-                self._arrived.update([self._receive()])
-            batch = self._arrived.pop(self._taken)
-        else:
-            _, batch = self._receive()
-        self._taken += 1
-        if batch is END:
-            self._taken = self._sent
-            self.workers.cancel()
-        else:
+        while self._pending:
+            number, batch = self._wait()
+            worker = self._pending.pop(number)
+            if batch is END:
+                self._loads.pop(worker, None)
+            elif worker in self._loads:
+                self._loads[worker] -= 1
             self._send_next()
-        return batch
+            if batch is not END:
+                return batch
+        return END

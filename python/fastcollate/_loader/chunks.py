@@ -14,12 +14,11 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from torch._utils import ExceptionWrapper
-
 from .. import _core
+from .._compat.loaders import ExceptionWrapper
 from .._ipc import sample_pickler
 from .._memory import cuda
-from .config import Plan
+from .config import LoaderConfig
 from .scheduler import Scheduler
 from .source import END, Failure
 from .workers import launcher
@@ -64,10 +63,10 @@ class _Outbox:
 
 
 class _Produce:
-    def __init__(self, plan: Plan) -> None:
-        self._dataset: Any = plan.dataset
-        self._convert: Callable[[Any], Any] = plan.collate_fn
-        self._is_iterable = plan.is_iterable
+    def __init__(self, config: LoaderConfig) -> None:
+        self._dataset: Any = config.dataset
+        self._convert: Callable[[Any], Any] = config.collate_fn
+        self._is_iterable = config.is_iterable
         self._epoch = -1
 
     def __call__(self, task: tuple[tuple[int, int], list[Any]]) -> _Outbox:
@@ -124,18 +123,18 @@ class _WorkerState:
         self.ended = False
 
 
-class Chunked(Scheduler):
-    def __init__(self, plan: Plan) -> None:
+class ChunkScheduler(Scheduler):
+    def __init__(self, config: LoaderConfig) -> None:
         self._states: list[_WorkerState] = []
         self._turns: deque[_WorkerState] = deque()
-        self._is_iterable = plan.is_iterable
-        super().__init__(_Produce(plan), plan)
+        self._is_iterable = config.is_iterable
+        super().__init__(_Produce(config), config)
 
     def _begin(self, indices: Iterator[Any]) -> None:
         self._indices: Iterator[Any] | None = None if self._is_iterable else indices
-        self._states = [_WorkerState(worker) for worker in range(self.plan.num_workers)]
+        self._states = [_WorkerState(worker) for worker in range(self.config.num_workers)]
         self._turns = deque(self._states)
-        for state in self._states * self.plan.depth:
+        for state in self._states * self.config.depth:
             self._ask(state, 1)
 
     def _abandon(self) -> None:
@@ -144,7 +143,7 @@ class Chunked(Scheduler):
     def _deal(self, wanting: _WorkerState) -> None:
         """In order, index i goes to worker i modulo their number, and so meets torch's seed."""
         assert self._indices is not None
-        for state in self._states if self.plan.in_order else [wanting]:
+        for state in self._states if self.config.in_order else [wanting]:
             if (index := next(self._indices, END)) is END:
                 self._indices = None
                 return
@@ -192,7 +191,7 @@ class Chunked(Scheduler):
                 self._settle(state)
                 turns.rotate(-1)
                 return item
-            elif self.plan.in_order or (idle := idle + 1) > len(turns):
+            elif self.config.in_order or (idle := idle + 1) > len(turns):
                 self._wait()
                 idle = 0
             else:

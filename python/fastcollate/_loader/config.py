@@ -1,39 +1,87 @@
 """A loader's arguments, fixed for the life of one iterator."""
 
+import dataclasses
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, Dataset, IterableDataset, IterDataPipe, MapDataPipe
+from torch.utils.data import DataLoader, IterableDataset, IterDataPipe, MapDataPipe
 
-# A subclass's own attributes stay out: one of them may be its last iterator.
-_ARGUMENTS = [n for n in vars(DataLoader[Any](Dataset())) if "__" not in n and n != "_iterator"]
-_PROPERTIES = ["multiprocessing_context", "_auto_collation", "_index_sampler"]
-_OURS = ["worker_method", "split_batches", "device"]
+from .._compat import loaders
+
+# Torch's arguments that its iterators read as they are.
+_PASSED_ON = (
+    "collate_fn",
+    "drop_last",
+    "generator",
+    "in_order",
+    "num_workers",
+    "persistent_workers",
+    "pin_memory",
+    "pin_memory_device",
+    "prefetch_factor",
+    "timeout",
+    "worker_init_fn",
+)
 
 
-class Plan(DataLoader[Any]):
-    """Torch's iterators take this for a loader. It checks nothing, so any argument can differ."""
+class LoaderExtras:
+    """The arguments that our loader has besides torch's."""
 
-    worker_method = "multiprocessing"
-    split_batches = False
+    worker_method: str
+    split_batches: bool
+    device: torch.device | None
+
+
+@dataclasses.dataclass(frozen=True)
+class LoaderConfig:
+    """It checks nothing, so that the tuner can `replace` any argument."""
+
+    dataset: Any
+    index_sampler: Iterable[Any]  # gives the indices for each fetch
+    batched: bool  # whether a fetch loads a list of samples, and not one
+    collate_fn: Callable[[Any], Any]
+    drop_last: bool
+    generator: torch.Generator | None
+    in_order: bool
+    multiprocessing_context: Any
+    num_workers: int
+    persistent_workers: bool
+    pin_memory: bool
+    pin_memory_device: str
+    prefetch_factor: int | None
+    timeout: float
+    worker_init_fn: Callable[[int], None] | None
+    worker_method: str = "multiprocessing"
+    split_batches: bool = False
     device: torch.device | None = None
-    chunked = True  # whether single items may travel in chunks
-    in_order = True  # which torch before 2.6 lacks
+    chunked: bool = True  # whether single items may travel in chunks
 
-    # Plain attributes, in place of torch's properties.
-    multiprocessing_context: Any = None
-    _auto_collation: bool = False
-    _index_sampler: Any = None
+    @classmethod
+    def of(cls, loader: DataLoader[Any], **changes: Any) -> "LoaderConfig":
+        """An argument among the changes is not read: ``num_workers="auto"`` would run trials."""
+        loader = getattr(loader, "base_dataloader", loader)  # Accelerate's wrapper
+        names = ["dataset", "multiprocessing_context", *_PASSED_ON]
+        if isinstance(loader, LoaderExtras):
+            names += ["worker_method", "split_batches"]
+            device = None if loader.device is None else torch.device(loader.device)
+            changes = {"device": device} | changes
+        if not hasattr(loader, "in_order"):  # before torch 2.6
+            changes = {"in_order": True} | changes
+        arguments = {name: getattr(loader, name) for name in names if name not in changes}
+        arguments["index_sampler"] = loaders.index_sampler(loader)
+        return cls(**arguments | changes, batched=loader.batch_sampler is not None)
 
-    def __init__(self, loader: DataLoader[Any], **changes: Any) -> None:
-        if type(loader) is Plan:
-            vars(self).update(vars(loader), **changes)
-            return
-        source = getattr(loader, "base_dataloader", loader)  # Accelerate's wrapper
-        names = _ARGUMENTS + _PROPERTIES + _OURS * hasattr(source, "_ledger")
-        vars(self).update({n: getattr(source, n) for n in names if n not in changes}, **changes)
-        if self.device is not None:
-            self.device = torch.device(self.device)
+    def replace(self, **changes: Any) -> "LoaderConfig":
+        return dataclasses.replace(self, **changes)
+
+    def torch_loader(self) -> DataLoader[Any]:
+        """One with those of the arguments that torch knows."""
+        arguments = {name: getattr(self, name) for name in _PASSED_ON}
+        context = self.multiprocessing_context if self.num_workers else None
+        return loaders.stock_loader(
+            self.dataset, self.index_sampler, self.batched, context, **arguments
+        )
 
     @property
     def is_iterable(self) -> bool:
@@ -42,6 +90,10 @@ class Plan(DataLoader[Any]):
     @property
     def is_datapipe(self) -> bool:
         return isinstance(self.dataset, (IterDataPipe, MapDataPipe))
+
+    @property
+    def uses_threads(self) -> bool:
+        return self.worker_method == "thread"
 
     @property
     def depth(self) -> int:

@@ -11,11 +11,9 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
-from torch.nn.utils.rnn import PackedSequence
 
-from .. import _core, _tensors
-from .._collate import containers
-from .._collate.prefilled import can_edit, edited, getter
+from .. import _core, _tree
+from .._compat import tensors
 from .._memory import cuda, pinning, settings
 from .._memory.registry import Registry
 from .source import END, Failure, Source
@@ -24,19 +22,22 @@ _MOST_IN_FLIGHT = 2
 _SWEEP_EVERY = 16  # batches, between looks for slabs to unregister
 
 
-def map_movable(value: Any, move: Callable[[Any], Any]) -> Any:
+def _can_move(value: object) -> bool:
+    is_record = isinstance(value, Mapping) and _tree.is_editable(value)
+    return callable(getattr(value, "to", None)) and not is_record
+
+
+def _is_leaf(value: object) -> bool:
+    return _can_move(value) or not (
+        _tree.is_editable(value) or isinstance(value, (Mapping, list, tuple, deque))
+    )
+
+
+def map_movable(batch: object, move: Callable[[Any], object]) -> Any:
     """The batch with `move` applied to its tensors, and to other objects that have a ``to``."""
-    editable = can_edit(value) and not isinstance(value, PackedSequence)
-    if callable(getattr(value, "to", None)) and not (editable and isinstance(value, Mapping)):
-        return move(value)
-    if not (editable or isinstance(value, (Mapping, list, tuple, deque))):
-        return value
-    keys = containers.keys_of(value)
-    get = getter(value) if editable else lambda container, key: container[key]
-    moved = [map_movable(get(value, key), move) for key in keys]
-    if editable:
-        return edited(value, dict(zip(keys, moved, strict=True)))
-    return containers.rebuild(value, keys, moved)
+    return _tree.map_leaves(
+        batch, lambda _, leaf: move(leaf) if _can_move(leaf) else leaf, _is_leaf
+    )
 
 
 class _Wrapper:
@@ -89,7 +90,7 @@ class _Copier:
         copies: list[torch.Tensor] = []
 
         def move(value: Any) -> Any:
-            plain = type(value) is torch.Tensor and _tensors.describe(value) and value.numel()
+            plain = type(value) is torch.Tensor and tensors.describe(value) and value.numel()
             if not plain:
                 return self.stream.move(value)
             held.extend((value, source := self._readable(value)))

@@ -3,22 +3,25 @@
 import dataclasses
 import sys
 import time
+import warnings
+from collections.abc import Sized
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from .._collate.api import Collate, stack
+from .._compat import modes
+from .._eager import untraced
 from .._errors import WorkerError
 from .._memory import cuda
-from .chunks import Chunked
-from .config import Plan
+from .batches import BatchScheduler, InlineSource
+from .chunks import ChunkScheduler
+from .config import LoaderConfig
 from .device import Moved, Prefetched
-from .fetching import InlineSource, Threaded
 from .source import END, Failure, Source
-from .split import Split
+from .split import SplitScheduler
 from .workers.processes import Processes
-
-_profiling = torch._C._autograd._profiler_enabled
 
 
 @dataclasses.dataclass
@@ -30,26 +33,26 @@ class StartupStats:
     warned: bool = False
 
 
-def with_pinning(plan: Plan) -> Plan:
+def with_pinning(config: LoaderConfig) -> LoaderConfig:
     """Has `stack` pin where that saves a copy, and turns torch's pin step off where we transfer."""
-    transfers = plan.device is not None and plan.device.type == "cuda"
-    in_processes = plan.num_workers > 0 and plan.worker_method != "thread"
-    wanted = not in_processes if transfers else plan.pin_memory
-    pins = wanted and plan.collate_fn is stack and cuda.backend.available()
-    collate = Collate(pin_memory=True) if pins else plan.collate_fn
-    return Plan(plan, collate_fn=collate, pin_memory=plan.pin_memory and not transfers)
+    transfers = config.device is not None and config.device.type == "cuda"
+    in_processes = config.num_workers > 0 and not config.uses_threads
+    wanted = not in_processes if transfers else config.pin_memory
+    pins = wanted and config.collate_fn is stack and cuda.backend.available()
+    collate = Collate(pin_memory=True) if pins else config.collate_fn
+    return config.replace(collate_fn=collate, pin_memory=config.pin_memory and not transfers)
 
 
-def _open(plan: Plan) -> Source:
-    if plan.num_workers == 0:
-        return InlineSource(plan)
-    if plan.split_batches:
-        return Split(plan)
-    if plan.worker_method == "thread":
-        return Threaded(plan)
-    if plan.chunked and not plan._auto_collation and not plan.is_datapipe:
-        return Chunked(plan)
-    return Processes(plan)
+def _open(config: LoaderConfig) -> Source:
+    if config.num_workers == 0:
+        return InlineSource(config)
+    if config.is_datapipe:
+        return Processes(config)
+    if config.split_batches:
+        return SplitScheduler(config)
+    if config.chunked and not (config.batched or config.uses_threads):
+        return ChunkScheduler(config)
+    return BatchScheduler(config)
 
 
 class Iterator:
@@ -60,24 +63,33 @@ class Iterator:
 
     _source: Source | None = None
 
-    def __init__(self, plan: Plan, ledger: StartupStats | None = None) -> None:
-        self._plan, self._ledger = plan, ledger or StartupStats()
+    def __init__(
+        self, config: LoaderConfig, startup: StartupStats | None = None, length: int | None = None
+    ) -> None:
+        """`length`: what an iterable dataset has said that it has."""
+        self._length, self._yielded = length, 0
+        self._config, self._startup = config, startup or StartupStats()
         self._begun, self._failed = time.monotonic(), False
-        self._source = source = _open(with_pinning(plan))
+        self._source = source = _open(with_pinning(config))
         workers = getattr(source, "workers", source)
         self._processes = workers if isinstance(workers, Processes) else None
-        if plan.device is not None:
-            self._source = (Prefetched if plan.device.type == "cuda" else Moved)(
-                source, plan.device
+        if config.device is not None:
+            self._source = (Prefetched if config.device.type == "cuda" else Moved)(
+                source, config.device
             )
 
     def __iter__(self) -> "Iterator":
         return self
 
     def __len__(self) -> int:
-        return len(self._plan._index_sampler)
+        sampler = self._config.index_sampler
+        if not isinstance(sampler, Sized):
+            raise TypeError(f"object of type {type(sampler).__name__!r} has no len()")
+        return len(sampler)
 
     def __next__(self) -> Any:
+        if is_dynamo_compiling():
+            return untraced(Iterator.__next__)(self)
         if self._source is None:
             if self._failed:
                 raise WorkerError(
@@ -85,7 +97,7 @@ class Iterator:
                 )
             raise StopIteration
         try:
-            if _profiling():
+            if modes.is_profiling():
                 with torch.autograd.profiler.record_function("enumerate(DataLoader)#fastcollate"):
                     batch = self._source.take()
             else:
@@ -96,13 +108,26 @@ class Iterator:
         if type(batch) is Failure:
             batch.throw()
         if batch is END:
-            if not self._plan.persistent_workers:
+            if not self._config.persistent_workers:
                 self.close()
             raise StopIteration
+        self._yielded += 1
+        if self._length is not None and self._yielded == self._length + 1:
+            self._warn_of_duplicates()
         return batch
 
-    def restart(self) -> bool:
+    def _warn_of_duplicates(self) -> None:
+        """It starts with torch's words, by which people filter it."""
+        warnings.warn(
+            f"Length of IterableDataset {self._config.dataset} was reported to be {self._length}, "
+            "but more items have been fetched. Each worker gets a copy of the dataset, which "
+            "must pick its share by get_worker_info().",
+            stacklevel=3,
+        )
+
+    def restart(self, length: int | None = None) -> bool:
         """Starts another epoch on the same workers. False if they are no longer all there."""
+        self._length, self._yielded = length, 0
         try:
             if self._source is not None and self._source.alive():
                 self._source.restart()
@@ -121,9 +146,9 @@ class Iterator:
         source, self._source = self._source, None
         if source is not None:
             if self._processes is not None:
-                self._ledger.startup += self._processes.launcher.startup_seconds
+                self._startup.startup += self._processes.launcher.startup_seconds
                 self._processes = None
-            self._ledger.total += time.monotonic() - self._begun
+            self._startup.total += time.monotonic() - self._begun
             source.close(abruptly=abruptly)
 
     def __del__(self) -> None:
@@ -138,4 +163,4 @@ class Iterator:
 
     @property
     def _workers(self) -> list[Any]:
-        return [] if self._processes is None else self._processes._workers
+        return [] if self._processes is None else list(self._processes.processes)

@@ -1,11 +1,11 @@
-"""What the ways of sharing out an epoch have in common."""
+"""Shares an epoch out among workers, be they processes or threads."""
 
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 import torch
 
-from .config import Plan
+from .config import LoaderConfig
 from .workers.processes import TaskProcesses
 from .workers.threads import Threads
 
@@ -13,7 +13,7 @@ from .workers.threads import Threads
 class Workers(Protocol):
     """Each runs one job on the tasks that it is sent."""
 
-    def send(self, worker: int, key: Any, task: Any) -> None: ...
+    def send(self, worker: int, key: object, task: object) -> None: ...
 
     def receive(self) -> tuple[Any, Any]:
         """A key, and a result or a `Failure`. Raises if a worker has died, or at the timeout."""
@@ -33,17 +33,17 @@ class Scheduler:
     that is thrown away, one draw for the workers' seed, and then an ``iter`` for each epoch.
     """
 
-    def __init__(self, job: Callable[[Any], Any], plan: Plan) -> None:
-        self.plan = plan
+    def __init__(self, job: Callable[[Any], Any], config: LoaderConfig) -> None:
+        self.config = config
         self._epoch = 0
-        iter(plan._index_sampler)
-        if plan.worker_method == "thread":
-            torch.empty((), dtype=torch.int64).random_(generator=plan.generator)
-            self.workers: Workers = Threads(job, plan)
+        iter(config.index_sampler)
+        if config.uses_threads:
+            torch.empty((), dtype=torch.int64).random_(generator=config.generator)
+            self.workers: Workers = Threads(job, config)
         else:
-            self.workers = TaskProcesses(job, plan)
+            self.workers = TaskProcesses(job, config)
         try:
-            self._begin(iter(plan._index_sampler))
+            self._begin(iter(config.index_sampler))
         except BaseException:
             self.close(abruptly=True)
             raise
@@ -59,7 +59,7 @@ class Scheduler:
     def take(self) -> Any:
         raise NotImplementedError
 
-    def _send(self, worker: int, key: Any, task: Any) -> None:
+    def _send(self, worker: int, key: object, task: object) -> None:
         self.workers.send(worker, (self._epoch, key), task)
 
     def _receive(self) -> tuple[Any, Any]:
@@ -73,7 +73,7 @@ class Scheduler:
         self.workers.cancel()
         self._abandon()
         self._epoch += 1
-        self._begin(iter(self.plan._index_sampler))
+        self._begin(iter(self.config.index_sampler))
 
     def alive(self) -> bool:
         return self.workers.alive()

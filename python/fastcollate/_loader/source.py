@@ -1,23 +1,30 @@
 """What an iterator takes its batches from."""
 
+import enum
 import traceback
 from typing import Any, NoReturn, Protocol
 
-from torch._utils import ExceptionWrapper
+GRACE_SECONDS = 1.0  # that an abrupt close gives workers to finish
 
-END: Any = object()
+
+class _End(enum.Enum):  # which keeps its identity through a pickle
+    END = enum.auto()
+
+
+END: Any = _End.END
 
 
 class Failure:
     """An error of the dataset or the collate function, in its batch's place in the epoch."""
 
-    def __init__(self, error: BaseException | ExceptionWrapper) -> None:
-        self._errors = [error]
+    def __init__(self, error: object) -> None:
+        """From an exception, or from a worker process's ``ExceptionWrapper``."""
+        self._errors: list[Any] = [error]
 
     def throw(self) -> NoReturn:
         """Leaves no reference cycle, which would keep an abandoned iterator's workers running."""
-        if not isinstance(self._errors[0], ExceptionWrapper):
-            raise self._errors.pop()  # type: ignore[misc]
+        if isinstance(self._errors[0], BaseException):
+            raise self._errors.pop()
         try:
             self._errors[0].reraise()
         except BaseException as error:

@@ -1,81 +1,73 @@
-"""``split_batches=True``: every worker loads some rows of each batch.
+"""``split_batches=True``: every worker loads some rows of each batch, into a buffer that we lend.
 
-An epoch's first batch goes in two steps. Each worker loads one row, which tells the layout, and
-then the rest of its rows. The collate function runs in the consumer, on samples that are rows
-already.
+Unless the dataset declares its layout, an epoch's first batch goes in two steps. Each worker loads
+one row, which tells the layout, and then the rest of its rows. The collate function runs in the
+consumer, on fields that are in their buffer already.
 """
 
 import contextlib
 import itertools
 import threading
-import weakref
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import numpy as np
-import torch
-
-from .._collate.api import Collate, pad, stack
+from .. import _core
+from .._batch.buffer import BatchBuffer, BufferLoan, Storing
+from .._batch.layout import Layout, infer_layout, without_aliased
 from .._collate.field import type_name
-from .._collate.prefilled import Hollow, Prefilled
-from .._datasets.base import InPlaceDataset
-from .._datasets.batch import beneath_wrappers
-from .._datasets.copying import load
+from .._collate.receiver import receiver_for
+from .._datasets import indices as index_tools
+from .._datasets import loading
+from .._datasets.selecting import gathered_samples
+from .._datasets.wrappers import unwrap
 from .._errors import UnsupportedError
 from .._ipc import sample_pickler
-from .._memory import cuda, pinning
-from .assembly import Assembly, Destination, Fields, Loan, guess_fields, write_row
-from .config import Plan
+from .._memory import cuda, pinning, placement, settings
+from .config import LoaderConfig
 from .scheduler import Scheduler
 from .source import END, Failure
 from .workers.threads import stop_if_cancelled
 
-_DELAY_SECONDS = 0.0005
-_MOST_DELAYS = 40
+_RETURN_SECONDS = 0.02  # that a loop gets to drop its last batch
 _LEAST_APART = 4096  # these arrays are soon copied to a batch, so even small ones may share a slab
 
 
-class _LoadPart:
-    def __init__(self, dataset: Any, packs: bool) -> None:
+class _LoadRows:
+    """A worker's job. Gives what is left of the samples."""
+
+    def __init__(self, dataset: object, packs: bool) -> None:
         self._dataset, self._packs = dataset, packs
 
-    def __call__(self, task: tuple[list[Any], int, Sequence[Loan | Destination]]) -> Any:
-        indices, first_row, loans = task
-        destinations = [loan.open() for loan in loans]
-        dataset, indices, crew = beneath_wrappers(self._dataset, indices)
-        batched = getattr(dataset, "__getitems__", None) and not _loads_rows_alike(dataset)
-        samples = _load_together(dataset, indices) if batched else [None] * len(indices)
-
-        def fill(row: int) -> None:
-            stop_if_cancelled()
-            sample = samples[row] if batched else load(dataset, indices[row])
-            samples[row] = write_row(sample, first_row + row, destinations)
-
-        try:
-            crew.run(len(indices), fill)
-        finally:
-            destinations.clear()  # before the consumer hears that we are done
+    def __call__(self, task: tuple[Sequence[Any], int, BatchBuffer | BufferLoan]) -> object:
+        indices, first_row, lent = task
+        dataset, indices, threads = unwrap(self._dataset, indices)
+        # It is closed before the consumer hears that we are done.
+        with contextlib.closing(lent.open() if isinstance(lent, BufferLoan) else lent) as buffer:
+            if loading.loads_whole_batches(dataset):
+                rows = itertools.count(first_row)
+                samples = list(map(buffer.store, rows, _load_together(dataset, indices)))
+            elif buffer.storing is Storing.NOTHING and (own := gathered_samples(dataset, indices)):
+                samples = own
+            else:
+                samples = loading.fill_rows(
+                    dataset, indices, threads, buffer, first_row, stop_if_cancelled
+                )
         if self._packs:
-            return _Samples(
-                sample_pickler.Packer(_LEAST_APART, spares_batches=False).pack(samples)[0]
-            )
+            packer = sample_pickler.Packer(_LEAST_APART, spares_batches=False)
+            return _Samples(packer.pack(samples)[0])
         return samples
 
 
-def _loads_rows_alike(dataset: Any) -> bool:
-    return getattr(type(dataset), "__getitems__", None) is InPlaceDataset.__getitems__
-
-
-def _load_together(dataset: Any, indices: list[Any]) -> list[Any]:
-    samples = dataset.__getitems__(indices)
+def _load_together(dataset: object, indices: Sequence[Any]) -> list[Any]:
+    samples = loading.load_together(dataset, indices)
     if not isinstance(samples, list) or len(samples) != len(indices):
         raise UnsupportedError(
             f"split_batches=True needs a list of {len(indices)} samples from "
             f"{type(dataset).__name__}.__getitems__, got {type_name(samples)}.\n"
             "A dataset that builds whole batches needs split_batches=False."
         )
-    return list(samples)
+    return samples
 
 
 class _Samples:
@@ -84,108 +76,106 @@ class _Samples:
     def __init__(self, packed: sample_pickler.Packed) -> None:
         self._packed = packed
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return sample_pickler.unpack, (self._packed,)
 
 
-class _Batch(Assembly):
-    def __init__(self, indices: Any, parts: list[tuple[int, range]]) -> None:
-        super().__init__(len(indices))
+class _Batch:
+    def __init__(
+        self, indices: Sequence[Any], parts: list[tuple[int, range]], storing: Storing
+    ) -> None:
         self.indices = indices
         self.parts = parts  # each a worker and its rows
+        self.samples: list[Any] = [None] * len(indices)
+        self.buffer = BatchBuffer({}, storing)
         self.started = self.probing = False
         self.unanswered = 0
         self.failures: dict[int, Failure] = {}  # by the first row of the task
 
 
-class Split(Scheduler):
-    def __init__(self, plan: Plan) -> None:
+class SplitScheduler(Scheduler):
+    def __init__(self, config: LoaderConfig) -> None:
         self._batches: deque[_Batch] = deque()
-        self._timer: threading.Thread | None = None
-        self._cancelled = threading.Event()
-        self._last: list[weakref.ref[torch.Tensor]] = []  # the fields of the batch handed out last
+        self._starter: threading.Thread | None = None  # which has the batches until it is joined
         self._loop_keeps_batches = False
         self._late_failure: Failure | None = None
-        self._shared = plan.worker_method != "thread"
-        self._pins = plan.pin_memory and pinning.possible()
-        super().__init__(_LoadPart(plan.dataset, self._shared), Plan(plan, pin_memory=False))
+        self._shared = not config.uses_threads
+        self._pins = config.pin_memory and pinning.possible()
+        self._receiver = receiver = receiver_for(config.collate_fn)
+        if receiver and not receiver.shows_values:
+            self._storing = Storing.ALL
+        else:  # samples from another process are copies anyway
+            self._storing = Storing.EXACT if self._shared else Storing.NOTHING
+        super().__init__(_LoadRows(config.dataset, self._shared), config.replace(pin_memory=False))
 
     def _begin(self, indices: Iterator[Any]) -> None:
         self._indices = indices
-        self._fields: Fields | None = None
+        self._layout: Layout | None = None
         self._delivered = 0
-        self._turns = itertools.cycle(range(self.plan.num_workers))
+        self._turns = itertools.cycle(range(self.config.num_workers))
         self._draw()
         self._start()
 
     def _abandon(self) -> None:
-        self._stop_timer()
+        self._join_starter()
         while self._batches:
-            self._batches.pop().recall()
+            self._batches.pop().buffer.recall()
 
     def _draw(self) -> None:
         """Takes indices from the sampler until the prefetch depth is reached."""
-        while len(self._batches) < self.plan.depth:
+        while len(self._batches) < self.config.depth:
             if (indices := next(self._indices, END)) is END:
                 return
-            if not isinstance(indices, (np.ndarray, torch.Tensor)):
+            if not index_tools.is_array(indices):
                 indices = list(indices)
-            count = min(len(indices), self.plan.num_workers)
+            count = min(len(indices), self.config.num_workers)
             bounds = [len(indices) * part // count for part in range(count)] + [len(indices)]
             parts = [(next(self._turns), range(*pair)) for pair in itertools.pairwise(bounds)]
-            self._batches.append(_Batch(indices, parts))
+            self._batches.append(_Batch(indices, parts, self._storing))
 
     def _start(self) -> None:
         """Sends out the batches that have been drawn, or those up to one that must probe."""
         for position, batch in enumerate(self._batches):
             if not batch.started:
                 batch.started = True
-                batch.probing = self._fields is None and bool(batch.parts)
+                if self._layout is None and batch.parts:
+                    self._layout = self._declared_layout(batch)
+                batch.probing = self._layout is None and bool(batch.parts)
                 if not batch.probing:
-                    batch.allocate(self._fields or {}, shared=self._shared)
+                    self._allocate(batch)
                 self._dispatch(position, slice(1 if batch.probing else None))
             if batch.probing:
                 return
 
-    def _start_soon(self, previous: list[weakref.ref[torch.Tensor]]) -> None:
-        """A loop drops its last batch just after ``next`` returns, and that frees a buffer."""
+    def _declared_layout(self, batch: _Batch) -> Layout | None:
+        try:
+            dataset, indices, _ = unwrap(self.config.dataset, batch.indices[:1])
+            return loading.declared_layout(dataset, indices[0])
+        except Exception:  # a bad index, which its worker will report
+            return None
 
-        def dropped() -> bool:
-            return all(field() is None for field in previous)
+    def _target(self) -> _core.Target:
+        if self._shared:
+            return _core.Target(settings.share().threads, True)
+        return self._receiver.target() if self._receiver else placement.choose(pin_memory=False)
 
-        def start() -> None:
-            for _ in range(1 if self._loop_keeps_batches else _MOST_DELAYS):
-                ready = dropped()  # a moment before the buffer is free, so a delay still follows
-                if self._cancelled.wait(_DELAY_SECONDS) or ready:
-                    break
-            self._loop_keeps_batches = not dropped()
-            if self._cancelled.is_set():
-                return
-            try:
-                self._start()
-            except Exception as error:
-                self._late_failure = Failure(error)
+    def _layout_for(self, batch: _Batch) -> Layout:
+        """A small field travels faster with its sample."""
+        if self._shared and not placement.can_use_slabs():
+            return {}
+        count, layout = len(batch.samples), self._layout or {}
+        return {path: f for path, f in layout.items() if count * f.row_bytes >= _core.SMALL_BYTES}
 
-        self._cancelled.clear()
-        timer = threading.Thread(target=start, name="fastcollate-split", daemon=True)
-        with contextlib.suppress(RuntimeError):  # no thread to be had: the next `take` starts it
-            self._timer = timer
-            timer.start()
-
-    def _stop_timer(self) -> None:
-        """Until this has returned, the batches are the timer's."""
-        if self._timer is not None:
-            self._cancelled.set()
-            with contextlib.suppress(RuntimeError):  # it never started, or is this very thread
-                self._timer.join()
-            self._timer = None
+    def _allocate(self, batch: _Batch) -> None:
+        layout, count = self._layout_for(batch), len(batch.samples)
+        batch.buffer = BatchBuffer.allocate(layout, count, self._target(), self._storing)
 
     def _dispatch(self, position: int, which: slice) -> None:
         batch = self._batches[position]
         for worker, part in batch.parts:
             if rows := part[which]:
-                loans = batch.loans() if self._shared else list(batch.destinations)
-                task = batch.indices[rows.start : rows.stop], rows.start, loans
+                lent = batch.buffer.lend() if self._shared else batch.buffer.share()
+                task = batch.indices[rows.start : rows.stop], rows.start, lent
                 batch.unanswered += 1
                 self._send(worker, (self._delivered + position, rows.start), task)
 
@@ -206,13 +196,18 @@ class Split(Scheduler):
 
     def _lay_out(self, batch: _Batch) -> None:
         rows = [part.start for _, part in batch.parts]
-        self._fields = guess_fields([batch.samples[row] for row in rows], len(batch.samples))
-        batch.allocate(self._fields or {}, shared=self._shared)
+        if probes := [batch.samples[row] for row in rows if batch.samples[row] is not None]:
+            layout = {} if self._storing is Storing.NOTHING else infer_layout(probes, 1)
+            if self._storing is Storing.EXACT:
+                layout = without_aliased(layout, probes[0])
+            # Any worker can unpickle these keys.
+            self._layout = {p: f for p, f in layout.items() if set(map(type, p)) <= {str, int}}
+        self._allocate(batch)
         for row in rows:
-            batch.samples[row] = write_row(batch.samples[row], row, batch.destinations)
+            batch.samples[row] = batch.buffer.store(row, batch.samples[row])
 
     def take(self) -> Any:
-        self._stop_timer()
+        self._join_starter()
         if self._late_failure is not None:
             self._late_failure.throw()
         self._start()
@@ -225,26 +220,61 @@ class Split(Scheduler):
         self._delivered += 1
         self._draw()
         if batch.failures:
-            batch.recall()
+            batch.buffer.recall()
             return batch.failures.pop(min(batch.failures))
-        previous, self._last = self._last, [weakref.ref(d.rows.tensor) for d in batch.destinations]
-        samples, misfits = batch.finish()
-        if self._fields:
-            self._fields = {path: row for path, row in self._fields.items() if path not in misfits}
-        if type(samples) is not Hollow or self.plan.collate_fn is not stack:
+        try:
+            return self._collate(batch)
+        finally:
+            batch.buffer.close()
+            if self._batches and not self._batches[-1].started:
+                self._start_when_buffers_return()
+
+    def _collate(self, batch: _Batch) -> Any:
+        present = sum(sample is not None for sample in batch.samples)
+        skeleton = batch.buffer.finish(batch.samples)
+        if self._layout and self._storing is not Storing.NOTHING:
+            misfits = {path for path, rows in batch.buffer.misfits.items() if 2 * rows < present}
+            self._layout = {path: f for path, f in self._layout.items() if path not in misfits}
+        collate = self.config.collate_fn
+        ours = receiver_for(collate)
+        if not (ours and ours.only_stacks and skeleton.columns):
             self._start()  # so that the workers load while this process collates
         try:
-            return self._collate(samples)
+            result = collate(skeleton if ours else skeleton.restore(skeleton.samples))
+            return cuda.backend.pinned(result) if self._pins else result
         except Exception as error:
             return Failure(error)
-        finally:
-            if self._batches and not self._batches[-1].started:
-                self._start_soon(previous)
 
-    def _collate(self, samples: Any) -> Any:
-        collate = self.plan.collate_fn
-        if type(samples) is Hollow:
-            ours = collate is stack or collate is pad or type(collate) is Collate
-            samples = Prefilled(samples, samples.restored) if ours else samples.restored()
-        batch = collate(samples)
-        return cuda.backend.pinned(batch) if self._pins else batch
+    def _start_when_buffers_return(self) -> None:
+        """A loop drops its last batch just after ``next`` returns, and that frees a buffer.
+
+        A thread sleeps on the pool until then. A loop that keeps its batches is waited for once.
+        """
+        batch = self._batches[-1]
+        sizes = Counter(len(batch.samples) * f.row_bytes for f in self._layout_for(batch).values())
+
+        def returned(seconds: float) -> bool:
+            return all(_core.wait_for_idle(self._shared, *each, seconds) for each in sizes.items())
+
+        def start(wait: bool) -> None:
+            if wait:
+                self._loop_keeps_batches = not returned(_RETURN_SECONDS)
+            try:
+                self._start()
+            except Exception as error:
+                self._late_failure = Failure(error)
+
+        pooled = self._target().allocate is None
+        if self._delivered == 1 or self._loop_keeps_batches or not pooled or returned(0):
+            start(False)
+            return
+        starter = threading.Thread(None, start, "fastcollate-split", (True,), daemon=True)
+        with contextlib.suppress(RuntimeError):  # no thread to be had: the next `take` starts it
+            self._starter = starter
+            starter.start()
+
+    def _join_starter(self) -> None:
+        if self._starter is not None:
+            with contextlib.suppress(RuntimeError):  # it never started, or is this very thread
+                self._starter.join()
+            self._starter = None

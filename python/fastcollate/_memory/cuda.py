@@ -5,7 +5,9 @@ from collections.abc import Sequence
 from typing import Any, Protocol
 
 import torch
-from torch.utils.data._utils.pin_memory import pin_memory
+
+from .._compat.accelerator import in_bad_fork
+from .._compat.loaders import pin_batch
 
 _PORTABLE = 1  # cudaHostRegisterPortable: pinned for every device
 
@@ -63,11 +65,11 @@ class CopyStream:
 class Cuda:
     def available(self) -> bool:
         """Whether memory can be pinned. Makes no context."""
-        return torch.cuda.is_available() and not torch.cuda._is_in_bad_fork()
+        return torch.cuda.is_available() and not in_bad_fork()
 
     def initialized(self) -> bool:
         """Whether this process already uses CUDA."""
-        return torch.cuda._initialized and not torch.cuda._is_in_bad_fork()
+        return bool(torch.cuda.is_initialized())
 
     def empty_pinned(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         """A block of torch's own, which it does not recycle while a copy from it is in flight."""
@@ -75,7 +77,7 @@ class Cuda:
 
     def pinned(self, batch: Any) -> Any:
         """Torch's own pin step, which leaves alone what is pinned already."""
-        return pin_memory(batch)
+        return pin_batch(batch)
 
     def is_pinned(self, tensor: torch.Tensor) -> bool:
         return tensor.is_pinned()

@@ -7,7 +7,7 @@ import os
 import torch
 
 from .. import _core
-from .._ipc import transport
+from .._compat import tensors
 from . import cuda, pinning, settings
 
 _target = functools.cache(_core.Target)
@@ -24,10 +24,10 @@ def can_use_slabs() -> bool:
 
 def _allocate_in_torch_shared_memory(shape: list[int], dtype: torch.dtype) -> torch.Tensor | None:
     nbytes = math.prod(shape) * dtype.itemsize
-    if nbytes < _core.SMALL_BYTES:
+    if nbytes < _core.SMALL_BYTES or not tensors.new_shared_storage:
         return None
     layout = torch.empty(shape, dtype=dtype, device="meta")
-    storage = torch.UntypedStorage._new_shared(nbytes)
+    storage = tensors.new_shared_storage(nbytes)
     return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, shape, layout.stride())
 
 
@@ -36,7 +36,6 @@ def choose(pin_memory: bool | None = None, threads: int | None = None) -> _core.
     share = settings.share()
     threads = threads or share.threads
     if share.worker is not None:  # which never touches CUDA
-        transport.install()
         allocate = None if can_use_slabs() else _allocate_in_torch_shared_memory
         return _target(threads, True, bool(pin_memory), allocate)
     if pin_memory is None:
@@ -45,12 +44,3 @@ def choose(pin_memory: bool | None = None, threads: int | None = None) -> _core.
     elif pin_memory and pinning.possible():
         return _target(threads, False, False, pinning.allocate)
     return _target(threads)
-
-
-def adopt(batch: torch.Tensor, target: _core.Target) -> torch.Tensor:
-    """For a batch that was placed by the default choice, before `target` was known."""
-    if target.pin_on_arrival:
-        _core.pin_on_arrival(batch.data_ptr())
-    elif target.allocate is pinning.allocate and not pinning.holds(batch):
-        return _core.copy_array(batch, target)
-    return batch

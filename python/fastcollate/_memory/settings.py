@@ -1,12 +1,13 @@
 """The thread and memory budgets, and each process's share of them."""
 
-import multiprocessing
 import os
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 from torch.utils.data import get_worker_info
 
 from .. import _core, _system
+from .._compat import Missing, processes
 from .._errors import integer_argument, threads_argument
 
 # A few threads saturate a memory bus. More only add to the time it takes to wake them.
@@ -23,12 +24,7 @@ class Share(NamedTuple):
 
 
 _share: Share | None = None
-
-
-def _inherited() -> dict[str, Any]:
-    # multiprocessing hands this dict to each child, under every start method.
-    config: dict[str, Any] = multiprocessing.current_process()._config  # type: ignore[attr-defined]
-    return config
+on_worker_start: list[Callable[[], None]] = []  # called before a worker's first batch is placed
 
 
 def configure(*, threads: int | None = None, memory_limit: int | None = None) -> None:
@@ -48,7 +44,8 @@ def configure(*, threads: int | None = None, memory_limit: int | None = None) ->
         changes["threads"] = threads_argument(threads)
     if memory_limit is not None:
         changes["memory_limit"] = integer_argument("memory_limit", memory_limit, least=0)
-    config = _inherited()
+    if (config := processes.inherited_settings()) is None:
+        Missing("multiprocessing.Process._config", "configure")()
     config["fastcollate"] = {**config.get("fastcollate", {}), **changes} if changes else {}
     _forget()
     share()
@@ -65,7 +62,9 @@ def share() -> Share:
     worker = get_worker_info()
     if (known := _share) is not None and known.worker is worker:
         return known
-    chosen = _inherited().get("fastcollate", {})
+    for prepare in on_worker_start if worker else ():
+        prepare()
+    chosen = (processes.inherited_settings() or {}).get("fastcollate", {})
     workers = worker.num_workers if worker else 1
     if "threads" in chosen:
         threads = chosen["threads"] // workers

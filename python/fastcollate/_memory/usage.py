@@ -6,9 +6,9 @@ from collections import Counter
 from typing import TypedDict
 
 from .. import _core
-from . import pinning
+from . import fallbacks, pinning
 
-CounterUpdate = tuple[dict[str, int], dict[str, int]]  # new buffer counts, and new fallbacks
+CounterUpdate = tuple[dict[str, int], dict[fallbacks.Cause, int]]  # a worker's new counts
 _COUNTS = ("reused", "allocated", "unkept")
 
 
@@ -26,17 +26,11 @@ class Stats(TypedDict):
 class _Counters:
     def __init__(self) -> None:
         self.lock = threading.RLock()
-        self.fallbacks: Counter[str] = Counter()
         self.from_workers: Counter[str] = Counter()
-        self.reported: tuple[Counter[str], Counter[str]] = (Counter(), Counter())
+        self.reported: Counter[str] = Counter()
 
 
 _counters = _Counters()
-
-
-def count_fallback(reason: str) -> None:
-    with _counters.lock:
-        _counters.fallbacks[reason] += 1
 
 
 def take_update() -> CounterUpdate:
@@ -44,15 +38,15 @@ def take_update() -> CounterUpdate:
     with _counters.lock:
         private, shared = _core.pool_stats(False), _core.pool_stats(True)
         counts = Counter({name: private[name] + shared[name] for name in _COUNTS})
-        old_counts, old_fallbacks = _counters.reported
-        _counters.reported = counts, _counters.fallbacks.copy()
-        return dict(counts - old_counts), dict(_counters.fallbacks - old_fallbacks)
+        old, _counters.reported = _counters.reported, counts
+    return dict(counts - old), fallbacks.take_unsent()
 
 
-def add_update(report: CounterUpdate) -> None:
+def add_update(update: CounterUpdate) -> None:
     with _counters.lock:
-        _counters.from_workers.update(report[0])
-        _counters.fallbacks.update(report[1])
+        _counters.from_workers.update(update[0])
+    for cause, times in update[1].items():
+        fallbacks.add(cause, times)
 
 
 def stats() -> Stats:
@@ -71,7 +65,7 @@ def stats() -> Stats:
         - ``buffers``, ``bytes_in_use`` and ``bytes_idle``.
         - ``bytes_pinned``: live batches in torch's pinned memory.
 
-        ``fallbacks`` maps each reason for leaving a field to torch to the number of such fields.
+        ``fallbacks`` maps each reason for taking a slower path to how often that happened.
     """
     _core.forget_dead_workers()
     total = Counter(_core.mapping_stats())
@@ -79,7 +73,6 @@ def stats() -> Stats:
     total.update(_core.pool_stats(True))
     with _counters.lock:
         total.update(_counters.from_workers)
-        fallbacks = dict(_counters.fallbacks)
     return Stats(
         reused=total["reused"],
         allocated=total["allocated"],
@@ -88,7 +81,7 @@ def stats() -> Stats:
         bytes_in_use=total["bytes_in_use"],
         bytes_idle=total["bytes_idle"],
         bytes_pinned=pinning.bytes_in_use(),
-        fallbacks=fallbacks,
+        fallbacks=fallbacks.totals(),
     )
 
 

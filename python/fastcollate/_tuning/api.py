@@ -8,9 +8,8 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from .._collate.field import type_name
-from .._dataloader import DataLoader as OurLoader
 from .._errors import ArgumentError, ArgumentTypeError, integer_argument
-from .._loader.config import Plan
+from .._loader.config import LoaderConfig, LoaderExtras
 from .._progress import progress_bar
 from .isolation import OutOfTimeError, random_state_kept
 from .one_shot import why_untouchable
@@ -65,13 +64,13 @@ def measure(
         memory_limit = integer_argument("memory_limit", memory_limit, least=0)
     undecided = vars(loader).get("num_workers") == "auto"
     count = 0 if undecided else loader.num_workers
-    plan = Plan(loader, num_workers=count, chunked=isinstance(loader, OurLoader))
-    if reason := why_untouchable(plan):
+    config = LoaderConfig.of(loader, num_workers=count, chunked=isinstance(loader, LoaderExtras))
+    if reason := why_untouchable(config):
         raise ArgumentError(
             f"cannot tune this loader: {reason}.\n"
             "Have __iter__ open its source anew each time, or tune a loader over a stand-in."
         )
-    threads = (allow_threads or plan.worker_method == "thread") and not plan.is_datapipe
+    threads = (allow_threads or config.uses_threads) and not config.is_datapipe
 
     start, form = time.perf_counter(), "{desc} {bar} {n:.0f} s"
     with (
@@ -88,7 +87,7 @@ def measure(
 
         try:
             search = Search(
-                LoaderUnderTest(plan, seconds),
+                LoaderUnderTest(config, seconds),
                 memory_limit=memory_limit,
                 methods=["multiprocessing", "thread"] if threads else ["multiprocessing"],
                 persistence=[False, True],
@@ -100,4 +99,4 @@ def measure(
             raise OutOfTimeError(
                 f"{seconds:g} s is too short for even a few samples. Allow more seconds."
             ) from None
-        return make_report(search, plan)
+        return make_report(search, config)

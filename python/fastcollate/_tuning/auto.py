@@ -2,7 +2,7 @@
 
 import multiprocessing
 
-from .._loader.config import Plan
+from .._loader.config import LoaderConfig
 from .._memory import settings
 from .isolation import random_state_kept
 from .one_shot import why_untouchable
@@ -14,32 +14,32 @@ _UNTRIED = 4  # workers, where trials cannot be run
 _SHORT_EPOCH, _LONG_EPOCH = 0.02, 30.0  # seconds without workers
 
 
-def choose_worker_count(plan: Plan) -> int:
+def choose_worker_count(config: LoaderConfig) -> int:
     """Every other argument stays. One that only applies to workers asks for at least one.
 
     An iterable gets at most one: with more, one that does not shard would be yielded many times.
     """
-    given = plan.prefetch_factor, plan.multiprocessing_context, plan.timeout
-    least = int(any(given) or plan.persistent_workers or plan.split_batches)
+    given = config.prefetch_factor, config.multiprocessing_context, config.timeout
+    least = int(any(given) or config.persistent_workers or config.split_batches)
     if multiprocessing.current_process().daemon:  # which may have no children
         return least
-    untried = 1 if plan.is_iterable else min(_UNTRIED, settings.rank_cpus())
-    if why_untouchable(plan):
-        return least if plan.is_iterable else untried
+    untried = 1 if config.is_iterable else min(_UNTRIED, settings.rank_cpus())
+    if why_untouchable(config):
+        return least if config.is_iterable else untried
     with random_state_kept():
         try:
-            return max(least, _search(plan, least, untried))
+            return max(least, _search(config, least, untried))
         except Exception:  # samples too slow for a trial, or a bad one that the epoch will report
             return untried
 
 
-def _search(plan: Plan, least: int, untried: int) -> int:
+def _search(config: LoaderConfig, least: int, untried: int) -> int:
     search = Search(
-        LoaderUnderTest(plan, SECONDS),
+        LoaderUnderTest(config, SECONDS),
         memory_limit=None,
-        methods=[plan.worker_method],
-        persistence=[plan.persistent_workers],
-        prefetch=plan.depth,
+        methods=[config.worker_method],
+        persistence=[config.persistent_workers],
+        prefetch=config.depth,
         least_workers=least,
         trusts_sharding=False,
     )

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .._compat.fetching import make_fetcher
 from .._errors import EmptyBatchError
 from .._loader import iterator
-from .._loader.config import Plan
-from .._loader.fetching import make_fetcher
+from .._loader.config import LoaderConfig
 from .reading import read
 
 _GROWTH = 4
@@ -46,15 +46,17 @@ class _TimedCollate:
         return cost
 
 
-def measure_here(plan: Plan, batches: Iterator[Any], seconds: float) -> tuple[Cost, int | None]:
+def measure_here(
+    config: LoaderConfig, batches: Iterator[Any], seconds: float
+) -> tuple[Cost, int | None]:
     """Loads ever larger batches, until they are whole or take about that long.
 
     Returns the cost of the last size, and its rows unless it is a whole batch.
     """
-    timed = _TimedCollate(plan.collate_fn)
-    plan = Plan(plan, collate_fn=timed)
-    fetcher = make_fetcher(plan)
-    whole = len(next(batches)) if plan._auto_collation else 1
+    timed = _TimedCollate(config.collate_fn)
+    arguments = config.dataset, config.batched, timed, config.drop_last
+    fetcher = make_fetcher(*arguments)
+    whole = len(next(batches)) if config.batched else 1
     rows, costs, loads = 1, list[Cost](), 0
     deadline = time.perf_counter() + 4 * seconds
     while len(costs) < _REPEATS and not (costs and time.perf_counter() > deadline):
@@ -64,7 +66,7 @@ def measure_here(plan: Plan, batches: Iterator[Any], seconds: float) -> tuple[Co
             try:
                 cost = fetcher.fetch(indices)
             except StopIteration:
-                fetcher = make_fetcher(plan)
+                fetcher = make_fetcher(*arguments)
                 cost = fetcher.fetch(indices)
         except Exception:
             if rows >= whole:
@@ -81,11 +83,10 @@ def measure_here(plan: Plan, batches: Iterator[Any], seconds: float) -> tuple[Co
     return Cost(*map(statistics.median, zip(*costs, strict=True))), rows if rows < whole else None
 
 
-def measure_in_worker(plan: Plan, batches: Iterator[Any], timeout: float) -> Cost:
-    plan = Plan(
-        plan,
-        collate_fn=_TimedCollate(plan.collate_fn),
-        _index_sampler=[next(batches) for _ in range(3)],
+def measure_in_worker(config: LoaderConfig, batches: Iterator[Any], timeout: float) -> Cost:
+    config = config.replace(
+        collate_fn=_TimedCollate(config.collate_fn),
+        index_sampler=[next(batches) for _ in range(3)],
         generator=torch.Generator(),
         num_workers=1,
         prefetch_factor=3,
@@ -94,7 +95,7 @@ def measure_in_worker(plan: Plan, batches: Iterator[Any], timeout: float) -> Cos
         split_batches=False,
         chunked=False,
     )
-    with contextlib.closing(iterator.Iterator(plan)) as results:
+    with contextlib.closing(iterator.Iterator(config)) as results:
         costs: list[Cost] = [*results]
     if not costs:
         raise EmptyBatchError(EMPTY)

@@ -18,8 +18,8 @@ from typing import Any, TypeVar
 import cloudpickle
 import numpy as np
 import torch
-from torch._utils import ExceptionWrapper
 
+from .._compat.loaders import ExceptionWrapper
 from .._errors import WorkerError
 from .._ipc import orphans
 

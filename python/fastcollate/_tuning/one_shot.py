@@ -19,7 +19,7 @@ import numpy as np
 import torch
 
 from .._collate.field import type_name
-from .._loader.config import Plan
+from .._loader.config import LoaderConfig
 
 _DEEPEST, _WIDEST, _MOST_OBJECTS = 6, 32, 20_000
 _OPAQUE = (type, types.ModuleType, logging.Logger, str, bytes, int, float, torch.Tensor, np.ndarray)
@@ -83,12 +83,12 @@ def _is_one_shot(value: Any) -> bool:
     return isinstance(value, _CHANNELS) or hasattr(type(value), "__next__")
 
 
-def why_untouchable(plan: Plan) -> str | None:
+def why_untouchable(config: LoaderConfig) -> str | None:
     """What a trial might use up, if anything. A forked child shares files, pipes and sockets."""
-    if plan.is_iterable:
-        name, near = "dataset", _reachable(plan.dataset, None)
+    if config.is_iterable:
+        name, near = "dataset", _reachable(config.dataset, None)
     else:
-        name, near = "sampler", _reachable(plan._index_sampler, plan.dataset)
+        name, near = "sampler", _reachable(config.index_sampler, config.dataset)
     for found in filter(_is_one_shot, near):
         return f"the {name} is or uses a {type_name(found)}, which can be read only once"
     return None

@@ -1,33 +1,36 @@
 """Consumes a batch as a measurement should."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 import torch
 
-from .. import _core
-from .._collate import containers
-from .._collate.prefilled import can_edit, getter
+from .. import _core, _tree
 
 _PAGE = 4096
 
 
-def read(batch: Any) -> int:
+def _is_leaf(value: object) -> bool:
+    return not (isinstance(value, (list, tuple, Mapping)) or _tree.is_editable(value))
+
+
+def _read_leaf(value: object) -> int:
+    if isinstance(value, torch.Tensor):
+        _core.touch(value)
+        return value.numel() * value.element_size()
+    if isinstance(value, np.ndarray):
+        value.ravel(order="K")[:: _PAGE // (value.itemsize or 1) or 1].copy()
+        return value.nbytes
+    return 0
+
+
+def read(batch: object) -> int:
     """Reads from every page of each array, so that lazy mappings are paid for.
 
     Returns the bytes that the batch's arrays hold.
     """
-    if isinstance(batch, torch.Tensor):
-        _core.touch(batch)
-        return batch.numel() * batch.element_size()
-    if isinstance(batch, np.ndarray):
-        batch.ravel(order="K")[:: _PAGE // (batch.itemsize or 1) or 1].copy()
-        return batch.nbytes
-    if isinstance(batch, (list, tuple)):
+    if isinstance(batch, (torch.Tensor, np.ndarray)):
+        return _read_leaf(batch)
+    if isinstance(batch, (list, tuple)):  # without the walk's cost, which would count as loading
         return sum(map(read, batch))
-    if isinstance(batch, Mapping):
-        return sum(map(read, batch.values()))
-    if can_edit(batch):
-        return sum(read(getter(batch)(batch, key)) for key in containers.keys_of(batch))
-    return 0
+    return sum(map(_read_leaf, _tree.flatten(batch, _is_leaf).values()))

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch.utils.data import default_collate
 
-from .._loader.config import Plan
+from .._loader.config import LoaderConfig
 from .._progress import aligned, duration
 from .search import Result, Search
 from .trial import EPOCHS
@@ -70,7 +70,7 @@ class Report:
         )
 
 
-def _arguments(result: Result, plan: Plan) -> dict[str, Any]:
+def _arguments(result: Result, config: LoaderConfig) -> dict[str, Any]:
     """With any that must change too, for the loader to accept these."""
     workers, method, prefetch = result.settings
     threads = workers > 0 and method == "thread"
@@ -79,18 +79,20 @@ def _arguments(result: Result, plan: Plan) -> dict[str, Any]:
         "persistent_workers": result.persistent,
         "prefetch_factor": prefetch if workers else None,
     }
-    if threads or plan.worker_method == "thread":
+    if threads or config.uses_threads:
         arguments["worker_method"] = "thread" if threads else "multiprocessing"
-    if plan.multiprocessing_context is not None and (threads or not workers):
+    if config.multiprocessing_context is not None and (threads or not workers):
         arguments["multiprocessing_context"] = None
-    if plan.timeout and not workers:
+    if config.timeout and not workers:
         arguments["timeout"] = 0
-    if plan.split_batches and not workers:
+    if config.split_batches and not workers:
         arguments["split_batches"] = False
     return arguments
 
 
-def _notes(search: Search, plan: Plan, best: Result, breakdown: dict[str, float]) -> list[str]:
+def _notes(
+    search: Search, config: LoaderConfig, best: Result, breakdown: dict[str, float]
+) -> list[str]:
     per_batch = sum(seconds for name, seconds in breakdown.items() if name != "startup")
     batching = (breakdown["collate"] + breakdown["transfer"]) / per_batch
     bottleneck = batching >= _NEGLIGIBLE
@@ -98,21 +100,21 @@ def _notes(search: Search, plan: Plan, best: Result, breakdown: dict[str, float]
         f"Collation is not the bottleneck: with transfer it is {batching:.0%} of a batch's cost. "
         "Look at the dataset.": not bottleneck,
         f"Collation and transfer are {batching:.0%} of a batch's cost. "
-        "Try collate_fn=fastcollate.stack.": bottleneck and plan.collate_fn is default_collate,
+        "Try collate_fn=fastcollate.stack.": bottleneck and config.collate_fn is default_collate,
         "No training step was run. Workers load during one, which may make up for their cost.": (
             not best.settings.workers
         ),
         f"Persistent workers are charged their start-up over {EPOCHS} epochs. They miss later "
         "edits to the dataset, and they change the random streams.": (
-            best.persistent and not plan.persistent_workers
+            best.persistent and not config.persistent_workers
         ),
         "worker_method is an argument of fastcollate.DataLoader.": (
-            best.settings.method == "thread" and not plan.chunked
+            best.settings.method == "thread" and not config.chunked
         ),
         "The dataset does not call get_worker_info, so several workers might each yield all of it. "
         "To try more than one, tune a loader that has more.": not search.shards,
         "Check that the dataset gives each worker its own share: only its call of get_worker_info "
-        "was seen.": plan.is_iterable and best.settings.workers > 1 >= plan.num_workers,
+        "was seen.": config.is_iterable and best.settings.workers > 1 >= config.num_workers,
         f"Threads failed with {search.thread_error}": search.thread_error is not None,
         "Some settings were left untried for lack of time.": search.out_of_time,
         "Some settings were left untried because of the memory limit.": search.out_of_memory,
@@ -120,7 +122,7 @@ def _notes(search: Search, plan: Plan, best: Result, breakdown: dict[str, float]
     return [note for note, applies in notes.items() if applies]
 
 
-def make_report(search: Search, plan: Plan) -> Report:
+def make_report(search: Search, config: LoaderConfig) -> Report:
     best, results = search.best(), search.results()
     with_workers = [result for result in results if result.settings.workers]
     shown = best if best.settings.workers else min(with_workers or [best], key=lambda r: r.seconds)
@@ -131,8 +133,8 @@ def make_report(search: Search, plan: Plan) -> Report:
         "transfer": shown.timing.receiving,
     }
     trials = [
-        {"arguments": _arguments(r, plan), "seconds": r.seconds, "memory_bytes": r.nbytes}
+        {"arguments": _arguments(r, config), "seconds": r.seconds, "memory_bytes": r.nbytes}
         for r in results
     ]
-    notes = _notes(search, plan, best, breakdown)
-    return Report(_arguments(best, plan), trials, search.tested.batches, breakdown, notes)
+    notes = _notes(search, config, best, breakdown)
+    return Report(_arguments(best, config), trials, search.tested.batches, breakdown, notes)

@@ -60,13 +60,13 @@ class Search:
         self._methods, self._persistence, self._prefetch = methods, persistence, prefetch
         self._least, self._announce = least_workers, announce
         self._timings: dict[Settings, list[Timing]] = {}
-        self._usual_prefetch = 1 if tested.plan.split_batches else 2
+        self._usual_prefetch = 1 if tested.config.split_batches else 2
         self._worker_bytes = 0
         self._overhead = 0.0  # the most that a trial has taken to start and stop
         self.out_of_time = self.out_of_memory = False
         self.cost = tested.measure(self._slice / 8)
         self.thread_error: str | None = None
-        self.shards = not tested.plan.is_iterable or (trusts_sharding and tested.seems_to_shard())
+        self.shards = not tested.config.is_iterable or (trusts_sharding and tested.seems_to_shard())
 
     @property
     def most_workers(self) -> int:
@@ -75,7 +75,7 @@ class Search:
         cpus = budgets.rank_cpus()
         if self.cost.busy < _WAITS:
             cpus = math.ceil(cpus / max(self.cost.busy, 1 / _MOST_PER_CPU))
-        batches = None if self.tested.plan.split_batches else self.tested.batches
+        batches = None if self.tested.config.split_batches else self.tested.batches
         return min(cpus, MOST_WORKERS, batches or MOST_WORKERS)
 
     def run(self) -> None:
@@ -97,7 +97,7 @@ class Search:
             self._try(settings, again=True)
 
     def _climb(self, method: str, inline: float) -> None:
-        threaded_stream = method == "thread" and self.tested.plan.is_iterable
+        threaded_stream = method == "thread" and self.tested.config.is_iterable
         most = 1 if threaded_stream else self.most_workers
         tried: dict[int, float] = {}
 
@@ -122,7 +122,7 @@ class Search:
 
     def _bytes(self, settings: Settings) -> int:
         workers, method, prefetch = settings
-        if self.tested.plan.split_batches and workers:
+        if self.tested.config.split_batches and workers:
             batches = prefetch + 1
         else:  # each worker also holds the samples of its next batch
             batches = workers * (prefetch + 1) + 2

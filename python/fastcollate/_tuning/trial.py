@@ -11,7 +11,7 @@ import torch
 
 from .. import _system
 from .._errors import EmptyBatchError
-from .._loader.config import Plan
+from .._loader.config import LoaderConfig
 from .._loader.iterator import Iterator
 from .isolation import run_apart
 from .reading import read
@@ -56,18 +56,18 @@ def _private_bytes(workers: list[Any]) -> int:
     return max(sizes)
 
 
-def _plan_for(tested: LoaderUnderTest, settings: Settings, feed: _Feed, timeout: float) -> Plan:
-    plan, (workers, method, prefetch) = tested.plan, settings
-    return Plan(
-        plan,
+def _config_for(
+    tested: LoaderUnderTest, settings: Settings, feed: _Feed, timeout: float
+) -> LoaderConfig:
+    config, (workers, method, prefetch) = tested.config, settings
+    return config.replace(
         num_workers=workers,
         worker_method=method,
         prefetch_factor=prefetch,
-        split_batches=plan.split_batches and workers > 0,
+        split_batches=config.split_batches and workers > 0,
         timeout=timeout if workers else 0,
         generator=torch.Generator(),
-        _index_sampler=feed,
-        _IterableDataset_len_called=None,
+        index_sampler=feed,
     )
 
 
@@ -89,15 +89,15 @@ def _run(
     tested: LoaderUnderTest, settings: Settings, least: float, most: float, timeout: float
 ) -> Timing:
     feed = _Feed(tested)
-    plan = _plan_for(tested, settings, feed, timeout)
-    one_at_a_time = plan.split_batches or (plan.is_iterable and settings.method == "thread")
+    config = _config_for(tested, settings, feed, timeout)
+    one_at_a_time = config.split_batches or (config.is_iterable and settings.method == "thread")
     width = 1 if one_at_a_time else max(1, settings.workers)  # batches that arrive together
     warm_up = width * (settings.prefetch + 1)  # by when every buffer exists
     in_processes = settings.workers > 0 and settings.method != "thread"
 
     start = time.perf_counter()
     times, cpu, ended, worker_bytes = [], [], True, 0
-    with contextlib.closing(Iterator(plan)) as batches:
+    with contextlib.closing(Iterator(config)) as batches:
         for nbytes in map(read, batches):
             times.append(now := time.perf_counter())
             cpu.append(time.process_time())
@@ -109,10 +109,10 @@ def _run(
                 worker_bytes = max(0, _private_bytes(batches._workers) - nbytes)
                 break
         stopping = time.perf_counter()
-        if not plan.is_iterable:  # so that the workers are idle, as at the end of an epoch
+        if not config.is_iterable:  # so that the workers are idle, as at the end of an epoch
             for _ in batches:
                 stopping = time.perf_counter()
-    stop = 0 if plan.is_iterable else time.perf_counter() - stopping
+    stop = 0 if config.is_iterable else time.perf_counter() - stopping
 
     if not times:  # drop_last, and each worker's share of an iterable is less than a batch
         raise EmptyBatchError(f"the loader yields nothing with {settings.workers} workers")

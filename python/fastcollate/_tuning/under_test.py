@@ -12,7 +12,7 @@ import torch
 from torch.utils.data import get_worker_info
 
 from .._errors import EmptyBatchError
-from .._loader.config import Plan
+from .._loader.config import LoaderConfig
 from . import cost
 from .isolation import OutOfTimeError, run_apart
 
@@ -21,19 +21,26 @@ _DRAWING_SECONDS = 0.2
 _LEAST_WAIT = 1.0  # for a child, however short the budget
 
 
-def _draw(plan: Plan) -> tuple[list[Any], bool, int | None]:
+def _length(config: LoaderConfig) -> int:
+    if not config.is_iterable:
+        return len(config.torch_loader())
+    size = len(next(iter(config.index_sampler))) if config.batched else 1
+    return len(config.dataset) // size if config.drop_last else -(-len(config.dataset) // size)
+
+
+def _draw(config: LoaderConfig) -> tuple[list[Any], bool, int | None]:
     """The sampler's first batches, whether those are all, and the loader's length."""
     length = None
     with contextlib.suppress(TypeError, NotImplementedError):
-        length = len(plan)
+        length = _length(config)
     drawn: list[Any] = []
     count, deadline = 0, None
-    for indices in plan._index_sampler:
+    for indices in config.index_sampler:
         deadline = deadline or time.perf_counter() + _DRAWING_SECONDS
-        if plan._auto_collation and not isinstance(indices, (np.ndarray, torch.Tensor)):
+        if config.batched and not isinstance(indices, (np.ndarray, torch.Tensor)):
             indices = list(indices)
         drawn.append(indices)
-        count += len(indices) if plan._auto_collation else 1
+        count += len(indices) if config.batched else 1
         if count > _MOST_INDICES or len(drawn) > _MOST_BATCHES or time.perf_counter() > deadline:
             return drawn, False, length
     return drawn, True, length
@@ -59,16 +66,13 @@ def _asks_for_its_worker(dataset: Any) -> bool:
 class LoaderUnderTest:
     """Trials neither pin nor copy to a device, which a forked child cannot do."""
 
-    def __init__(self, plan: Plan, seconds: float) -> None:
+    def __init__(self, config: LoaderConfig, seconds: float) -> None:
         self.deadline = time.perf_counter() + seconds
-        self._drawn, complete, length = run_apart(_draw, plan, self.patience)
+        self._drawn, complete, length = run_apart(_draw, config, self.patience)
         if not self._drawn:
             raise EmptyBatchError(cost.EMPTY)
-        self.plan = Plan(
-            plan,
-            sampler=None,
-            batch_sampler=None,
-            _index_sampler=(),
+        self.config = config.replace(
+            index_sampler=(),
             persistent_workers=False,
             pin_memory=False,
             device=None,
@@ -81,7 +85,7 @@ class LoaderUnderTest:
 
     @property
     def patience(self) -> float:
-        """How long to wait for something that there is no doing without."""
+        """Seconds allowed for a step that cannot be skipped: the budget left, or a minimum."""
         return max(self.deadline - time.perf_counter(), _LEAST_WAIT)
 
     def indices(self) -> Iterator[Any]:
@@ -94,7 +98,7 @@ class LoaderUnderTest:
         """Of a whole batch. A dataset that fails outside a worker is tried in one."""
 
         def here(tested: LoaderUnderTest) -> tuple[cost.Cost, int | None, int]:
-            return *cost.measure_here(tested.plan, tested.indices(), seconds), tested.position
+            return *cost.measure_here(tested.config, tested.indices(), seconds), tested.position
 
         try:
             part, self.rows, self.position = run_apart(here, self, self.patience)
@@ -103,7 +107,7 @@ class LoaderUnderTest:
         except Exception:
             self.needs_workers = True
         if self.needs_workers:
-            return cost.measure_in_worker(self.plan, self.indices(), self.patience)
+            return cost.measure_in_worker(self.config, self.indices(), self.patience)
         scale = self.scale = len(self._drawn[0]) / self.rows if self.rows else 1.0
         return cost.Cost(
             part.loading * scale, part.collate * scale, int(part.nbytes * scale), part.busy
@@ -111,8 +115,8 @@ class LoaderUnderTest:
 
     def seems_to_shard(self) -> bool:
         """Whether an iterable's workers would share the data out, and not each yield all of it."""
-        if self.plan.num_workers > 1 and self.plan.worker_method != "thread":
+        if self.config.num_workers > 1 and not self.config.uses_threads:
             return True
         with contextlib.suppress(OutOfTimeError):
-            return run_apart(_asks_for_its_worker, self.plan.dataset, self.patience)
+            return run_apart(_asks_for_its_worker, self.config.dataset, self.patience)
         return False

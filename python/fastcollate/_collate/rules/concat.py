@@ -1,14 +1,15 @@
 """`Concat`."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from ... import _core
+from ..._batch.columns import Column
 from ..._errors import MismatchError
-from ..field import Column, Field
+from ..field import Field
 from .base import ArrayRule
 from .reading import Reading
 
@@ -32,8 +33,9 @@ class Concat(ArrayRule):
     """
 
     with_offsets: bool = False
+    _keeps_rows = False
 
-    def _apply(self, column: Column, field: Field) -> Any:
+    def _apply(self, column: Column, field: Field) -> torch.Tensor | Packed:
         reading = Reading(column, field, None)
         reading.refuse_uneven()
         if reading.shapes.shape[1] == 0:
@@ -46,5 +48,5 @@ class Concat(ArrayRule):
             data = sources.concat(field.target, reading.dtype)
         if not self.with_offsets:
             return data
-        offsets = np.concatenate(([0], reading.shapes[:, 0].cumsum()))
+        offsets = np.concatenate(([0], reading.all_shapes()[:, 0].cumsum()))
         return Packed(data, _core.copy_array(offsets, field.target))

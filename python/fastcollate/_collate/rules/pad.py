@@ -1,7 +1,7 @@
 """`Pad`."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -9,9 +9,12 @@ import torch
 from numpy.typing import NDArray
 
 from ... import _core
+from ..._batch.columns import Column, NativeColumn
+from ..._compat import modes
 from ..._errors import ArgumentError, ArgumentTypeError, MismatchError, RangeError, integer_argument
-from ..field import Column, Field
-from .base import ArrayRule, dtype_argument, holds
+from ..field import Field
+from ..lists import holds
+from .conversion import FIRST_DIM, Conversion, ConvertingRule, Normalization, Numbers
 from .reading import Reading
 
 _LOWEST_DIM = -64
@@ -42,7 +45,7 @@ def _each(value: Any, count: int) -> tuple[Any, ...]:
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class Pad(ArrayRule):
+class Pad(ConvertingRule):
     """Pads tensors, ndarrays or lists of numbers to one shape, and stacks them.
 
     >>> Pad(-1, side="left", multiple_of=4)([[1, 2, 3], [4]])
@@ -59,6 +62,9 @@ class Pad(ArrayRule):
             dimension, and without a mask any other dimension is padded to its largest size too.
         dtype: Cast to this. Lists otherwise get the dtype that ``torch.tensor`` would give them.
         with_mask: Give a `Padded`.
+        permute: As for `Stack`. `dims` counts after it.
+        scale: This, `mean`, `std` and `channel_dim` are as for `Stack`. They apply to the samples,
+            and the padding is `value` as it is.
     """
 
     value: complex = 0
@@ -69,6 +75,11 @@ class Pad(ArrayRule):
     dims: int | Sequence[int] | None = None
     dtype: torch.dtype | None = None
     with_mask: bool = False
+    permute: Sequence[int] | None = None
+    scale: float | None = None
+    mean: Numbers | None = None
+    std: Numbers | None = None
+    channel_dim: int = FIRST_DIM
     _fills: dict[torch.dtype, bytes] = dataclasses.field(
         default_factory=dict, init=False, compare=False
     )
@@ -81,7 +92,7 @@ class Pad(ArrayRule):
             raise ArgumentTypeError(f"value: expected a number, got {value!r}")
         if self.side not in ("left", "right"):
             raise ArgumentError(f"side: expected 'left' or 'right', got {self.side!r}")
-        dtype_argument(self.dtype)
+        self._check_conversion()
         if self.dtype is not None and not holds(self.dtype, value):
             raise RangeError(f"value: {self.dtype} cannot hold {value!r}")
         if self.dims is not None:
@@ -100,49 +111,62 @@ class Pad(ArrayRule):
 
     @property
     def _stacks_equal_shapes(self) -> bool:
-        return self == Pad()
+        return self == _PLAIN
 
-    def _apply(self, column: Column, field: Field) -> Any:
-        if all(type(item) in (list, tuple) and not item for item in column):
+    def _apply(self, column: Column, field: Field) -> torch.Tensor | Padded:
+        if not isinstance(column, NativeColumn) and all(
+            type(item) in (list, tuple) and not item for item in column
+        ):
             column = [self._nothing()] * len(column)
-        reading = Reading(column, field, self.dtype)
-        dtype, left = self.dtype or reading.dtype, self.side == "left"
-        fill = self._fills.get(dtype) or self._make_fill(dtype, field)
-        given = self._padded_dims(reading, field)
-        box, dims = self._box(reading.shapes, given, field), sorted(given)
+        left = self.side == "left"
+        reading = Reading(column, field, self.dtype, len(self.permute or ()), left)
+        conversion = self._conversion(reading, field)
+        shapes = reading.shapes[:, conversion.order] if self.permute else reading.shapes
+        given = self._padded_dims(reading, conversion.order, field)
+        box, dims = self._box(shapes, given, field), sorted(given)
+        real = {row: mask.transpose(conversion.order) for row, mask in reading.uneven.items()}
+        for row, inner in real.items():
+            self._check_evenness(inner, dims, field.at(row))
 
-        real = {row: uneven.real(left) for row, uneven in reading.uneven.items()}
-        for row, uneven in reading.uneven.items():
-            self._check_evenness(real[row], dims, field.at(row))
-            dense = torch.full(uneven.shape, self.value, dtype=dtype)
-            dense[torch.from_numpy(real[row])] = torch.tensor(uneven.values, dtype=dtype)
-            reading.replace(row, dense)
-
-        sources = reading.sources(dtype)
-        if isinstance(sources, list):
-            data = sources[0].new_full((len(sources), *box), self.value, dtype=dtype)
-            for row, tensor in enumerate(sources):
-                data[row][_window(tensor.shape, box, left)] = tensor
-        else:
-            data = sources.pad(field.target, dtype, box, fill, left)
+        data = self._copy(reading, conversion, box, field)
+        for row, inner in real.items():
+            padding = torch.from_numpy(~inner).to(data.device)
+            window = data[row][_window(inner.shape, box, left)]
+            window.copy_(torch.where(padding, window.new_full((), self.value), window))
         if not self.with_mask:
             return data
 
-        lengths, mask_box = reading.shapes[:, dims], [box[dim] for dim in dims]
+        shapes = reading.all_shapes()[:, conversion.order]
+        lengths, mask_box = shapes[:, dims], [box[dim] for dim in dims]
         mask = _core.make_mask(lengths, mask_box, left, field.target)
         for row, inner in real.items():
             others = tuple(dim for dim in range(inner.ndim) if dim not in dims)
             mask.numpy()[row][_window(lengths[row], mask_box, left)] = inner.any(others)
-        lengths = reading.shapes[:, given if len(given) > 1 else given[0]]
+        lengths = shapes[:, given if len(given) > 1 else given[0]]
         return Padded(
             data,
             mask if data.is_cpu else mask.to(data.device),
             _core.copy_array(lengths, field.target),
         )
 
+    def _copy(
+        self, reading: Reading, conversion: Conversion, box: list[int], field: Field
+    ) -> torch.Tensor:
+        order, dtype, via, normalization = conversion
+        fill, left = self._fills.get(dtype) or self._make_fill(dtype, field), self.side == "left"
+        sources = reading.sources(dtype, via)
+        if not isinstance(sources, list):
+            normalization = normalization and _for_padded_channels(normalization, box)
+            return sources.pad(field.target, dtype, order, normalization, box, fill, left)
+        data = sources[0].new_full((len(sources), *box), self.value, dtype=dtype)
+        for row, tensor in enumerate(map(conversion.in_torch, sources)):
+            data[row][_window(tensor.shape, box, left)] = tensor
+        return data
+
     def _nothing(self) -> torch.Tensor:
         """Stands for an empty list where no sample shows the rank or the dtype."""
         rank = max(dim + 1 if dim >= 0 else -dim for dim in _each(self.dims or 0, 1))
+        rank = len(self.permute or ()) or rank
         whole = holds(torch.int64, self.value) and isinstance(self.value, int)
         return torch.empty((0,) * rank, dtype=torch.int64 if whole else None, device="cpu")
 
@@ -155,12 +179,12 @@ class Pad(ArrayRule):
         value = self.value
         if not (dtype.is_floating_point or dtype.is_complex):
             value = int(value.real)
-        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        with modes.unwatched():
             element = torch.tensor([value], dtype=dtype, device="cpu")
             self._fills[dtype] = bytes(element.view(torch.uint8).tolist())
         return self._fills[dtype]
 
-    def _padded_dims(self, reading: Reading, field: Field) -> list[int]:
+    def _padded_dims(self, reading: Reading, order: list[int], field: Field) -> list[int]:
         """In the order given. Raises if another dimension is ragged and may not be."""
         rank = reading.shapes.shape[1]
         given = _each(self.dims or 0, 1)
@@ -170,7 +194,7 @@ class Pad(ArrayRule):
                 f"{field.at(0)}: cannot pad dims {given} of samples of rank {rank}."
             )
         if len(dims) < rank and not self._pads_any:
-            others = [dim for dim in range(rank) if dim not in dims]
+            others = [order[dim] for dim in range(rank) if dim not in dims]
             reading.require_equal(
                 others, f"Pad(dims=...) must name each ragged dimension, not just {given}."
             )
@@ -203,7 +227,19 @@ class Pad(ArrayRule):
         return box
 
 
-def _window(shape: Any, box: list[int], left: bool) -> tuple[slice, ...]:
+_PLAIN = Pad()
+
+
+def _for_padded_channels(normalization: Normalization, box: list[int]) -> Normalization:
+    """With an entry for each channel of the box, which may have more than a sample."""
+    if len(normalization.mean) == 1:
+        return normalization
+    count = max(box[normalization.channel_dim], 1)
+    mean, std = (normalization.mean + (0.0,) * count), (normalization.std + (1.0,) * count)
+    return normalization._replace(mean=mean[:count], std=std[:count])
+
+
+def _window(shape: Iterable[int], box: list[int], left: bool) -> tuple[slice, ...]:
     """Where a sample lies in its box."""
     pairs = zip(shape, box, strict=True)
     return tuple(slice(n - size, n) if left else slice(size) for size, n in pairs)

@@ -8,10 +8,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ... import _core, _tensors
+from ... import _core
+from ..._batch.columns import Column, NativeColumn
+from ..._compat import modes
 from ..._errors import MismatchError
 from .. import arrays, lists
-from ..field import Column, Field, is_image
+from ..field import Field, is_image
 
 
 def _from_image(image: Any, rank: int | None) -> lists.Array:
@@ -37,26 +39,39 @@ def _from_sequence(item: Any) -> Any:
     return list(item) if isinstance(item, range) else item
 
 
+def _may_overflow(source: torch.dtype, result: torch.dtype | None) -> bool:
+    if result in (None, source, torch.float32, torch.float64):
+        return False
+    return result is not torch.int64 or source.is_floating_point or source is torch.uint64
+
+
 class Reading:
     """A column of arrays of one rank.
 
     Attributes:
         dtype: What the samples promote to.
-        shapes: A row for each sample.
-        uneven: By row, the samples whose inner lists differ in length. Until they are `replace`d,
-            their items have only the right shape.
+        shapes: A row for each sample, or one for all.
+        uneven: By row, a mask of the values of each sample whose inner lists differ in length. Its
+            array has zeros elsewhere.
     """
 
     def __init__(
-        self, column: Column, field: Field, dtype: torch.dtype | None, rank: int | None = None
+        self,
+        column: Column,
+        field: Field,
+        dtype: torch.dtype | None,
+        rank: int | None = None,
+        left: bool = False,
     ) -> None:
-        """`dtype` must hold the Python integers. With `rank` 3, a one-band image gets an axis."""
-        self._field = field
-        self._items = list(column)
+        """`dtype` must hold the Python integers. With `rank` 3, a one-band image gets an axis.
+        `left`: the zeros go before the values of uneven lists.
+        """
+        self._field, self._column, self._left = field, column, left
+        self._list: list[Any] | None = None
         self._tensors: list[torch.Tensor] | None = None
-        self.uneven: dict[int, lists.Uneven] = {}
+        self.uneven: dict[int, NDArray[np.bool_]] = {}
         listed: torch.dtype | None = None
-        self._sources = self._read()
+        self._sources = self._read_native(dtype) or self._read()
         if self._sources is None:
             listed = self._convert_others(dtype, rank)
             self._widen_empty_vectors()
@@ -76,8 +91,24 @@ class Reading:
                 )
         self.shapes = np.array([tensor.shape for tensor in tensors], np.int64)
 
+    @property
+    def _items(self) -> list[Any]:
+        """Made only when needed: for a native column, that runs Python for each row."""
+        if self._list is None:
+            self._list = list(self._column)
+        return self._list
+
+    def _read_native(self, dtype: torch.dtype | None) -> _core.Sources | None:
+        if not isinstance(self._column, NativeColumn) or modes.torch_is_watching():
+            return None
+        sources = self._column.sources()
+        # An array is cast as torch would. A number that the dtype cannot hold is an error.
+        if sources and _may_overflow(sources.dtype, dtype) and lists.is_number(self._column[0]):
+            return None
+        return sources
+
     def _read(self) -> _core.Sources | None:
-        return None if _tensors.torch_is_watching() else _core.read_sources(tuple(self._items))
+        return None if modes.torch_is_watching() else _core.read_sources(tuple(self._items))
 
     def _as_tensors(self) -> list[torch.Tensor]:
         if self._tensors is None:
@@ -92,6 +123,8 @@ class Reading:
             values, natural = lists.read(
                 [[x] for x in items], range(len(items)), self._field, dtype
             )
+            if typed and len(set(map(type, items))) == 1:
+                values = np.array(items)
             items[:] = [values[row, ...] for row in range(len(items))]
             return natural if typed else None
         items[:] = map(_from_sequence, items)
@@ -105,8 +138,9 @@ class Reading:
         converted, natural = lists.to_arrays(items, rows, self._field, dtype)
         for row, made in zip(rows, converted, strict=True):
             if isinstance(made, lists.Uneven):
-                self.uneven[row] = made
-                made = np.broadcast_to(np.zeros((), made.values.dtype), made.shape)
+                self.uneven[row] = made.real(self._left)
+                values, made = made.values, np.zeros(made.shape, made.values.dtype)
+                made[self.uneven[row]] = values
             items[row] = made
         if len(rows) < len(items):  # beside arrays, a list counts as torch.tensor would make it
             for row in rows:
@@ -130,11 +164,6 @@ class Reading:
         if model is not None:
             items[:] = [model[:0] if getattr(x, "shape", None) == (0,) else x for x in items]
 
-    def replace(self, row: int, tensor: torch.Tensor) -> None:
-        """With one of the same shape."""
-        self._as_tensors()[row] = tensor
-        self._sources = None
-
     def refuse_uneven(self) -> None:
         for row in self.uneven:
             raise MismatchError(
@@ -142,15 +171,29 @@ class Reading:
                 f"To pad them, use {self._field.with_rule('Pad()')}."
             )
 
-    def require_equal(self, dims: Any, fix: str) -> None:
+    def all_shapes(self) -> NDArray[np.int64]:
+        """A row for each sample."""
+        return self.shapes.repeat(len(self._column) // len(self.shapes), axis=0)
+
+    def require_rank(self, rank: int, cause: str) -> None:
+        if rank != self.shapes.shape[1]:
+            raise MismatchError(
+                f"{self._field.at(0)}: {cause} needs samples of rank {rank}, "
+                f"got shape {tuple(self.shapes[0].tolist())}."
+            )
+
+    def require_equal(self, dims: slice | list[int], fix: str | None = None) -> None:
         """Raises, with that advice, unless all samples have the same sizes in those dimensions."""
+        if len(self.shapes) == 1:
+            return
         sizes = self.shapes[:, dims]
         differs = sizes != sizes[0]
         if differs.any():
-            row = int(differs.any(axis=1).argmax())
+            row, field = int(differs.any(axis=1).argmax()), self._field
+            expected, got = (tuple(self.shapes[each].tolist()) for each in (0, row))
             raise MismatchError(
-                f"{self._field.at(row)}: got shape {tuple(self.shapes[row].tolist())}, which does "
-                f"not go with {tuple(self.shapes[0].tolist())} in {self._field.sample(0)}.\n{fix}"
+                f"{field.at(row)}: got shape {got}, which does not go with {expected} in "
+                f"{field.sample(0)}.\n{fix or field.advice_on_shapes(expected, got)}"
             )
 
     def sources(

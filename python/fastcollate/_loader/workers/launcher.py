@@ -4,10 +4,11 @@ import contextlib
 import multiprocessing
 import time
 from collections.abc import Callable
+from multiprocessing.context import BaseContext
 from typing import Any
 
-from torch._utils import ExceptionWrapper
-
+from ..._compat import processes
+from ..._compat.loaders import ExceptionWrapper
 from ..._ipc import transport
 from ..._ipc.pickled_dataset import PickledDataset, is_handle
 from .results import Results
@@ -18,7 +19,7 @@ _results: Any = None  # in a worker: its queue
 _unreleased: set["Launcher"] = set()
 
 
-def post(key: Any, message: Any) -> None:
+def post(key: object, message: object) -> None:
     """Sends a message from this worker, ahead of the result of its task."""
     _results.put((key, message))
 
@@ -35,7 +36,7 @@ def _run(
 ) -> None:
     global _results
     _results = results
-    results._on_queue_feeder_error = _report_unsent
+    processes.on_unsendable(results, _report_unsent)
     transport.install()
     up.value = up.value or time.time()
     try:
@@ -57,7 +58,7 @@ class _Flag:
         return bool(self._value.value)
 
 
-class Launcher:
+class Launcher(BaseContext):
     def __init__(self, context: Any) -> None:
         self._context = context or multiprocessing.get_context()
         self._pickled: PickledDataset | None = None
@@ -73,15 +74,15 @@ class Launcher:
         """Until the first worker was ready to load."""
         return max(0.0, float(self._up.value) - self._begun)
 
-    def Queue(self) -> Any:
+    def Queue(self, maxsize: int = 0) -> Any:
         if not self._asked_for_results:  # torch makes that queue first
             self._asked_for_results = True
             return self.results
         self.task_queues.append(self._context.Queue())
-        self.task_queues[-1]._ignore_epipe = True
+        processes.ignore_broken_pipe(self.task_queues[-1])
         return self.task_queues[-1]
 
-    def Event(self) -> _Flag:
+    def Event(self) -> Any:
         return _Flag(self._context)
 
     def Process(self, target: Callable[..., None], args: tuple[Any, ...]) -> Any:
@@ -112,11 +113,5 @@ class Launcher:
         _unreleased.discard(self)
         self.results.release()
         for tasks in self.task_queues:
-            tasks.close()
-            if (feeder := tasks._thread) is not None:
-                with contextlib.suppress(RuntimeError):  # the garbage collector runs on any thread
-                    feeder.join(0.2)
-                    if feeder.is_alive():  # writing to a full pipe that nobody will read
-                        tasks._reader.close()
-                        feeder.join(0.2)
+            processes.close_queue(tasks, 0.2)
         self.task_queues = []

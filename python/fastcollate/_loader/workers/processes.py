@@ -1,47 +1,47 @@
-"""Torch's worker processes: with its own scheduling, or running tasks of ours."""
+"""Worker processes. They are torch's, and run our tasks or, for a DataPipe, torch's own."""
 
 import os
 import sys
-import time
 from collections.abc import Callable
 from typing import Any
 
-import torch
-from torch._utils import ExceptionWrapper
-from torch.utils.data import _DatasetKind, get_worker_info
-from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
+from torch.utils.data import get_worker_info
 
-from ..config import Plan
-from ..source import END, Failure
+from ..._compat import worker_pool
+from ..config import LoaderConfig
+from ..source import END, GRACE_SECONDS, Failure
 from .launcher import Launcher
 
-GRACE_SECONDS = 1.0  # that an abrupt close gives workers to finish
 
+class Processes:
+    """A `Source` that leaves the scheduling to torch, which also seeds and shards a DataPipe."""
 
-class Processes(_MultiProcessingDataLoaderIter):
-    """A `Source`. Torch starts, seeds, watches and stops the workers, and deals out the batches."""
-
-    _shutdown = True  # until torch has something to shut down
-
-    def __init__(self, plan: Plan) -> None:
-        self._pid, self._plan = os.getpid(), plan
-        self.launcher = Launcher(plan.multiprocessing_context)
+    def __init__(self, config: LoaderConfig) -> None:
+        worker_pool.check()
+        self._pid = os.getpid()
+        self.launcher = launcher = Launcher(config.multiprocessing_context)
+        self._pool = worker_pool.WorkerPool(launcher.results.dismissed, Failure)
         try:
-            super().__init__(Plan(plan, multiprocessing_context=self.launcher))
-            self.launcher.all_started()
+            try:
+                self._pool.start(config.replace(multiprocessing_context=launcher).torch_loader())
+            finally:
+                launcher.all_started()
         except BaseException:
-            self.launcher.all_started()
             self.close(abruptly=True)
             raise
 
+    @property
+    def processes(self) -> list[Any]:
+        return self.launcher.results.processes
+
     def take(self) -> Any:
-        return next(self, END)
+        return next(self._pool, END)
 
     def restart(self) -> None:
-        self._reset(self._plan)
+        self._pool.restart()
 
     def alive(self) -> bool:
-        return self._pid == os.getpid() and all(worker.is_alive() for worker in self._workers)
+        return self._pid == os.getpid() and all(worker.is_alive() for worker in self.processes)
 
     def close(self, *, abruptly: bool = False) -> None:
         if self._pid != os.getpid() or sys.is_finalizing():
@@ -49,55 +49,21 @@ class Processes(_MultiProcessingDataLoaderIter):
         finished = False
         try:
             if not abruptly:
-                self._shutdown_workers()
+                self._pool.stop()
                 finished = True
         finally:
             if not finished:
-                self._kill_workers()
+                self._pool.kill([worker for worker in self.processes if worker.pid], GRACE_SECONDS)
             self.launcher.release()
-
-    def _kill_workers(self) -> None:
-        if getattr(self, "_worker_pids_set", False):  # or torch would report each death
-            self._worker_pids_set = False
-            torch._C._remove_worker_pids(id(self))
-        workers = [worker for worker in self.launcher.results.processes if worker.pid]
-        self.launcher.results.dismissed.update(range(len(workers)))
-        if workers and not self._shutdown:
-            self._workers_done_event.set()
-            for tasks in self._index_queues:
-                tasks.put(None)
-        deadline = time.monotonic() + GRACE_SECONDS
-        try:
-            for worker in workers:
-                worker.join(max(0, deadline - time.monotonic()))
-        finally:
-            for worker in workers:
-                worker.kill()
-                worker.join()
-        if not hasattr(self, "_workers_status"):  # the start failed halfway
-            self._shutdown = True
-        self._shutdown_workers()
-
-    def _process_data(self, data: Any, *worker: int) -> Any:
-        failed = isinstance(data, ExceptionWrapper)
-        return super()._process_data(Failure(data) if failed else data, *worker)  # type: ignore[no-untyped-call]
-
-    def _mark_worker_as_unavailable(self, worker_id: int, shutdown: bool = False) -> None:
-        self.launcher.results.dismissed.add(worker_id)
-        super()._mark_worker_as_unavailable(worker_id, shutdown)
-
-    def _shutdown_workers(self) -> None:
-        if self._pid == os.getpid():  # a forked child must not stop its parent's workers
-            super()._shutdown_workers()
 
 
 class _JobAsDataset:
     """Has torch's worker loop run a job: each task is an index."""
 
-    def __init__(self, job: Callable[[Any], Any], plan: Plan) -> None:
-        self._job, self._dataset, self._init = job, plan.dataset, plan.worker_init_fn
+    def __init__(self, job: Callable[[Any], Any], config: LoaderConfig) -> None:
+        self._job, self._dataset, self._init = job, config.dataset, config.worker_init_fn
 
-    def __getitem__(self, task: Any) -> Any:
+    def __getitem__(self, task: object) -> object:
         return self._job(task)
 
     def start(self, worker_id: int) -> None:
@@ -106,31 +72,30 @@ class _JobAsDataset:
             self._init(worker_id)
 
 
-def _as_it_is(result: Any) -> Any:
+def _as_it_is(result: object) -> object:
     return result
 
 
 class TaskProcesses(Processes):
-    """`Workers` that are torch's, with its sampler empty and our tasks on their queues."""
+    """`Workers`: torch's sampler is empty, and our tasks go on its queues."""
 
-    def __init__(self, job: Callable[[Any], Any], plan: Plan) -> None:
-        runner = _JobAsDataset(job, plan)
-        changes = {
-            "dataset": runner,
-            "worker_init_fn": runner.start,
-            "collate_fn": _as_it_is,
-            "_dataset_kind": _DatasetKind.Map,
-            "_auto_collation": False,
-            "_index_sampler": (),
-        }
-        super().__init__(Plan(plan, **changes))
+    def __init__(self, job: Callable[[Any], Any], config: LoaderConfig) -> None:
+        runner = _JobAsDataset(job, config)
+        super().__init__(
+            config.replace(
+                dataset=runner,
+                worker_init_fn=runner.start,
+                collate_fn=_as_it_is,
+                batched=False,
+                index_sampler=(),
+            )
+        )
 
-    def send(self, worker: int, key: Any, task: Any) -> None:
-        self._index_queues[worker].put((key, task))
+    def send(self, worker: int, key: object, task: object) -> None:
+        self._pool.send(worker, key, task)
 
     def receive(self) -> tuple[Any, Any]:
-        key, result = self._get_data()  # type: ignore[no-untyped-call]
-        return key, Failure(result) if isinstance(result, ExceptionWrapper) else result
+        return self._pool.receive()
 
     def cancel(self) -> None:
         """What is on a worker's queue cannot be taken back."""

@@ -4,13 +4,14 @@ A worker that is killed while it writes to a shared queue leaves half a message 
 the reader waits for ever. A pipe of its own just ends.
 """
 
-import contextlib
 import multiprocessing
 import queue
 import time
 from multiprocessing.connection import wait
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
+
+from ..._compat import processes
 
 
 class Results:
@@ -26,13 +27,13 @@ class Results:
         """For the next worker. Earlier ones must have been started."""
         self.seal()
         self._queues.append(new := context.Queue())
-        self._open[new._reader] = len(self._queues) - 1
+        self._open[processes.pipe_of(new)[0]] = len(self._queues) - 1
         return new
 
     def seal(self) -> None:
         """Leaves each started worker with the only writing end of its pipe."""
         for each in self._queues:
-            each._writer.close()
+            processes.pipe_of(each)[1].close()
 
     def get(self, timeout: float) -> Any:
         """Raises ``queue.Empty`` also when a worker has died, upon which torch looks for it."""
@@ -52,8 +53,7 @@ class Results:
                     raise queue.Empty from None
                 continue
             if worker is not None:
-                with contextlib.suppress(ValueError):
-                    self._queues[worker]._sem.release()  # as Queue.get does
+                processes.note_message_read(self._queues[worker])
             return ForkingPickler.loads(message)
 
     def put(self, message: Any) -> None:
@@ -68,6 +68,10 @@ class Results:
 
     def release(self) -> None:
         self.seal()
-        for end in (self._wake_reader, self._wake_writer, *(q._reader for q in self._queues)):
+        for end in (
+            self._wake_reader,
+            self._wake_writer,
+            *(processes.pipe_of(q)[0] for q in self._queues),
+        ):
             end.close()
         self._queues, self.processes = [], []

@@ -9,14 +9,12 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from torch.utils.data._utils import MP_STATUS_CHECK_INTERVAL
-
+from ..._compat.loaders import STATUS_CHECK_SECONDS
 from ..._errors import WorkerError
 from ..._memory import cuda
 from ..._torch_state import TorchState
-from ..config import Plan
-from ..source import Failure
-from .processes import GRACE_SECONDS
+from ..config import LoaderConfig
+from ..source import GRACE_SECONDS, Failure
 
 _current = threading.local()  # `cancelled`: the event of the task that this thread is running
 _running: weakref.WeakSet["Threads"] = weakref.WeakSet()
@@ -51,14 +49,14 @@ def _serve(job: Callable[[Any], Any], start: Callable[[], None], tasks: Any, res
         del entry, task  # which may hold a batch
 
 
-def _starter(plan: Plan, worker_id: int) -> Callable[[], None]:
+def _starter(config: LoaderConfig, worker_id: int) -> Callable[[], None]:
     device = cuda.backend.current_device() if cuda.backend.initialized() else None
 
     def start() -> None:
         if device is not None:  # a new thread begins on device 0
             cuda.backend.set_device(device)
-        if plan.worker_init_fn is not None:
-            plan.worker_init_fn(worker_id)
+        if config.worker_init_fn is not None:
+            config.worker_init_fn(worker_id)
 
     return start
 
@@ -66,8 +64,8 @@ def _starter(plan: Plan, worker_id: int) -> Callable[[], None]:
 class Threads:
     """`Workers`. A thread cannot be killed: one that is stuck is left to end by itself."""
 
-    def __init__(self, job: Callable[[Any], Any], plan: Plan) -> None:
-        self._timeout = plan.timeout
+    def __init__(self, job: Callable[[Any], Any], config: LoaderConfig) -> None:
+        self._timeout = config.timeout
         self._tasks: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._results: queue.SimpleQueue[tuple[Any, Any]] = queue.SimpleQueue()
         self._cancelled, self._state = threading.Event(), TorchState()
@@ -76,8 +74,8 @@ class Threads:
         atexit.register(_close_all)
         _running.add(self)
         try:
-            for number in range(plan.num_workers):
-                arguments = job, _starter(plan, number), self._tasks, self._results
+            for number in range(config.num_workers):
+                arguments = job, _starter(config, number), self._tasks, self._results
                 name = f"fastcollate-worker-{number}"
                 thread = threading.Thread(None, _serve, name, arguments, daemon=True)
                 thread.start()
@@ -87,14 +85,14 @@ class Threads:
             self.close()
             raise
 
-    def send(self, worker: int, key: Any, task: Any) -> None:
+    def send(self, worker: int, key: object, task: object) -> None:
         """To whichever thread is free first."""
         self._tasks.put((self._cancelled, self._state, key, task))
 
     def receive(self) -> tuple[Any, Any]:
         while True:
             with contextlib.suppress(queue.Empty):
-                return self._results.get(timeout=self._timeout or MP_STATUS_CHECK_INTERVAL)
+                return self._results.get(timeout=self._timeout or STATUS_CHECK_SECONDS)
             if self._timeout:
                 raise WorkerError(f"DataLoader timed out after {self._timeout} seconds")
             if not self.alive():
@@ -112,7 +110,7 @@ class Threads:
         self._cancelled.set()
         for _ in threads:
             self._tasks.put(None)
-        deadline = time.monotonic() + (GRACE_SECONDS if abruptly else MP_STATUS_CHECK_INTERVAL)
+        deadline = time.monotonic() + (GRACE_SECONDS if abruptly else STATUS_CHECK_SECONDS)
         for thread in threads:
             if thread is not threading.current_thread():
                 thread.join(max(0, deadline - time.monotonic()))

@@ -1,0 +1,1 @@
+"""A batch under construction: its layout, its buffer, its columns and its skeleton."""

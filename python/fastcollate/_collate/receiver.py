@@ -1,0 +1,67 @@
+"""What a dataset may know of the collate function that will get its batch."""
+
+from typing import NamedTuple
+
+from .. import _core, _tree
+from .._batch.layout import Layout, without_aliased
+from .._compat import collation, modes
+from .._memory import placement
+from .api import PADDING, PLAIN, Collate, pad, stack
+from .routing import ColumnRule, rule_at
+from .rules.base import ArrayRule
+
+
+class Receiver(NamedTuple):
+    """One of our collate functions, which takes a `BatchSkeleton` in place of the samples."""
+
+    collate: Collate
+
+    def target(self) -> _core.Target:
+        return placement.choose(self.collate.pin_memory, self.collate.threads)
+
+    @property
+    def shows_values(self) -> bool:
+        """Whether a rule passes some field's values on to the user, or to the user's code."""
+        rules = *self.collate.fields.values(), self.collate.default
+        return not all(rule is None or isinstance(rule, ColumnRule) for rule in rules)
+
+    @property
+    def only_stacks(self) -> bool:
+        return not self.collate.fields and self.collate.default is None
+
+    def stacked_fields(self, layout: Layout, sample: object) -> Layout:
+        """The fields whose rows, once in a buffer, are their batch."""
+        stacked = {path: field for path, field in layout.items() if self._stacks(sample, path)}
+        return without_aliased(stacked, sample) if self.shows_values else stacked
+
+    def _stacks(self, sample: object, path: _tree.Path) -> bool:
+        rule = rule_at(sample, path, self.collate._routes) or self.collate.default
+        if rule is not None and not (isinstance(rule, ColumnRule) and rule._stacks_equal_shapes):
+            return False
+        return not _has_handler(sample, path)
+
+
+def _has_handler(sample: object, path: _tree.Path) -> bool:
+    """Whether a registered collate function gets the value at that path."""
+    if not collation.anything_registered():
+        return False
+    around = (_tree.find(sample, path[:depth]) for depth in range(len(path) + 1))
+    return any(map(collation.registered_handler, around))
+
+
+_PLAIN, _PADDING = Receiver(PLAIN), Receiver(PADDING)
+
+
+def receiver_for(collate_fn: object) -> Receiver | None:
+    """None unless the function is ours and unchanged, and may copy natively just now."""
+    if collate_fn is stack:
+        receiver = _PLAIN
+    elif collate_fn is pad:
+        receiver = _PADDING
+    elif isinstance(collate_fn, Collate) and type(collate_fn).__call__ is Collate.__call__:
+        receiver = Receiver(collate_fn)
+    elif isinstance(collate_fn, ArrayRule) and type(collate_fn).__call__ is ArrayRule.__call__:
+        receiver = Receiver(Collate({(): collate_fn}))
+    else:
+        return None
+    return None if modes.torch_is_watching() else receiver

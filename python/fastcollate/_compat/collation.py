@@ -1,0 +1,60 @@
+"""``default_collate_fn_map``, and what torch itself puts there."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from . import is_missing, private
+
+Handler = Callable[..., Any]
+_TYPES = {
+    torch.Tensor: "tensor",
+    np.ndarray: "numpy_array",
+    (np.bool_, np.number, np.object_): "numpy_scalar",
+    float: "float",
+    int: "int",
+    str: "str",
+    bytes: "str",
+}
+
+
+def _find(name: str) -> Any:
+    return private(f"torch.utils.data._utils.collate:{name}", "registered collate functions")
+
+
+_STOCK: dict[Any, Handler] = {kind: _find(f"collate_{name}_fn") for kind, name in _TYPES.items()}
+HANDLERS: dict[Any, Handler] = _find("default_collate_fn_map")  # which users may edit at any time
+if is_missing(HANDLERS):
+    HANDLERS = _STOCK
+elif is_missing(*_STOCK.values()):
+    _STOCK = {kind: HANDLERS.get(kind, handler) for kind, handler in _STOCK.items()}
+
+
+def _look_up(handlers: dict[Any, Handler], item: object) -> Handler | None:
+    if type(item) in handlers:
+        return handlers[type(item)]
+    for kind, handler in handlers.items():
+        if isinstance(item, kind):
+            return handler
+    return None
+
+
+def anything_registered() -> bool:
+    return HANDLERS != _STOCK
+
+
+def keeps_strings() -> bool:
+    return HANDLERS.get(str) is _STOCK[str]
+
+
+def registered_handler(item: object) -> Handler | None:
+    """The function that ``default_collate`` would call for this item, unless it is torch's own."""
+    handler = _look_up(HANDLERS, item)
+    if handler is None or handler is not _look_up(_STOCK, item):
+        return handler
+    # Torch passes ndarrays on to the handler for tensors.
+    if isinstance(item, np.ndarray) and HANDLERS.get(torch.Tensor) is not _STOCK[torch.Tensor]:
+        return handler
+    return None

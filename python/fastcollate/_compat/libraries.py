@@ -1,0 +1,33 @@
+"""The private attributes of optional libraries."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+_entries = operator.attrgetter("_tensordict")
+_header = operator.attrgetter("_batch_size", "_device", "_td_dim_names")
+
+# A MetaTensor's public properties run Python. Its adapter checks these against them.
+meta_of = operator.attrgetter("_meta")
+operations_of = operator.attrgetter("_applied_operations")
+
+
+def spatial_ranks(tensors: Sequence[Any]) -> list[int]:
+    try:
+        return list(map(operator.attrgetter("_spatial_ndim"), tensors))
+    except AttributeError:  # one that an earlier MONAI stored
+        return [tensor.spatial_ndim for tensor in tensors]
+
+
+def tensordict_entries(tensordicts: Sequence[object]) -> list[dict[str, Any]] | None:
+    """The dicts inside them. None unless they agree in batch size, device and names.
+
+    Their public accessors take longer than copying a sample of 100 kB.
+    """
+    try:
+        headers, entries = list(map(_header, tensordicts)), list(map(_entries, tensordicts))
+    except AttributeError:
+        return None
+    if headers.count(headers[0]) < len(headers) or not isinstance(entries[0], dict):
+        return None
+    return entries if type(entries[0]) is dict else list(map(dict, entries))

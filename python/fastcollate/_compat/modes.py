@@ -1,0 +1,42 @@
+"""Torch's function and dispatch modes, tracers and profiler."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+
+from torch.autograd import forward_ad
+
+from . import is_missing, private
+
+_FEATURE = "copying tensors natively"
+_function_modes = private("torch._C:_len_torch_function_stack", _FEATURE)
+_dispatch_modes = private("torch._C:_len_torch_dispatch_stack", _FEATURE)
+_tracing = private("torch._C:_get_tracing_state", _FEATURE)
+_dual_level = private("torch.autograd.forward_ad:_current_level", _FEATURE)
+_no_functions = private("torch._C:DisableTorchFunction", _FEATURE)
+_no_dispatch = private("torch._C:_DisableTorchDispatch", _FEATURE)
+_profiling = private("torch._C:_autograd._profiler_enabled", "profiling the loader")
+
+# A context in which tensor subclasses behave as plain tensors.
+subclasses_disabled = private("torch._C:DisableTorchFunctionSubclass", _FEATURE)
+
+_UNKNOWN = is_missing(_function_modes, _dispatch_modes, _tracing, _dual_level)
+WATCHED = "this torch does not tell its modes" if _UNKNOWN else "active mode"  # a fallback's reason
+is_profiling: Callable[[], bool] = _profiling or (lambda: False)
+
+
+def torch_is_watching() -> bool:
+    """Whether a mode, a tracer or forward-mode autograd may have to see each operation."""
+    return bool(
+        _UNKNOWN
+        or _function_modes()
+        or _dispatch_modes()
+        or forward_ad._current_level >= 0
+        or _tracing()
+    )
+
+
+@contextlib.contextmanager
+def unwatched() -> Iterator[None]:
+    """Hides operations from function and dispatch modes."""
+    with (_no_functions or contextlib.nullcontext)(), (_no_dispatch or contextlib.nullcontext)():
+        yield

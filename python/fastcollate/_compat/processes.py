@@ -1,0 +1,48 @@
+"""The private parts of multiprocessing's processes and queues."""
+
+import contextlib
+import multiprocessing
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from multiprocessing.queues import Queue
+from typing import Any
+
+from . import attribute
+
+_FEATURE = "loading in worker processes"
+
+
+def inherited_settings() -> dict[str, Any] | None:
+    """A dict that multiprocessing hands to each child, under every start method."""
+    return getattr(multiprocessing.current_process(), "_config", None)
+
+
+def pipe_of(queue: "Queue[Any]") -> tuple[Connection, Connection]:
+    """Its reading end and its writing end."""
+    return attribute(queue, "_reader", _FEATURE), attribute(queue, "_writer", _FEATURE)
+
+
+def note_message_read(queue: "Queue[Any]") -> None:
+    """What ``Queue.get`` does, for a message that was read from the pipe directly."""
+    with contextlib.suppress(ValueError):
+        attribute(queue, "_sem", _FEATURE).release()
+
+
+def on_unsendable(queue: "Queue[Any]", handler: Callable[[BaseException, Any], None]) -> None:
+    """Has the feeder thread call `handler` with an error and its message, and not just print."""
+    vars(queue)["_on_queue_feeder_error"] = handler
+
+
+def ignore_broken_pipe(queue: "Queue[Any]") -> None:
+    vars(queue)["_ignore_epipe"] = True
+
+
+def close_queue(queue: "Queue[Any]", seconds: float) -> None:
+    """Also ends a feeder thread that is writing to a full pipe which nobody will read."""
+    queue.close()
+    if (feeder := getattr(queue, "_thread", None)) is not None:
+        with contextlib.suppress(RuntimeError):  # the garbage collector runs on any thread
+            feeder.join(seconds)
+            if feeder.is_alive():
+                pipe_of(queue)[0].close()
+                feeder.join(seconds)

@@ -1,0 +1,91 @@
+"""Decides whether `BatchDataset` copies each sample to its row as it is loaded.
+
+That pays when samples are large and made anew: each is dropped at once, so the next reuses its
+memory, which is in cache and needs no page fault. For small samples the Python for each row costs
+more than it saves. Samples that stay in memory anyway are copied faster in one go, by all threads.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from .. import _tree
+from .._batch.buffer import BatchBuffer
+from .._batch.layout import Layout, infer_layout, overlap
+from .._batch.skeleton import BatchSkeleton
+from .._collate.receiver import Receiver
+from .loading import fill_rows, load_each
+from .row_threads import RowThreadPool
+
+LEAST_ROW_BYTES = 64 << 10
+LEAST_FIELD_BYTES = 8 << 20  # of all rows; a smaller field's samples stay in cache anyway
+_LONGEST_PAUSE = 256  # batches
+
+
+class EarlyCopy:
+    """One dataset's recent experience. Threads may race for it, which affects only speed."""
+
+    def __init__(self) -> None:
+        self._layout: Layout = {}  # of the last batch, if every sample fitted it
+        self._pause = self._to_skip = 0  # batches, after one that gained nothing
+        self._rows = 0  # of that batch
+
+    def __reduce__(self) -> tuple[type["EarlyCopy"], tuple[()]]:
+        return EarlyCopy, ()
+
+    def skips(self, rows: int) -> bool:
+        """Whether this batch should just be loaded."""
+        if self._to_skip <= 0 or rows > self._rows:
+            return False
+        self._to_skip -= 1
+        return True
+
+    def load(
+        self, dataset: object, indices: Sequence[Any], threads: RowThreadPool, receiver: Receiver
+    ) -> BatchSkeleton | list[Any]:
+        count = len(indices)
+        # The first samples give the layout. Threads would have to wait for the slowest of those.
+        known = self._layout if threads.threads > 1 else {}
+        first = 0 if known else max(2, threads.threads)
+        samples = fill_rows(dataset, indices[:first], threads, BatchBuffer({}))
+        layout = known or _worth_copying(samples, count, receiver)
+        if not layout:
+            self._note(False, count)
+            return samples + load_plainly(dataset, indices[first:], threads)
+
+        buffer = BatchBuffer.allocate(layout, count, receiver.target())
+        try:
+            samples = list(map(buffer.store, range(first), samples))
+            samples += fill_rows(dataset, indices[first:], threads, buffer, first)
+            skeleton = buffer.finish(samples)
+        finally:
+            buffer.close()
+        places = {(address // nbytes, nbytes) for address, nbytes in buffer.read_from}
+        reused = len(places) <= len(buffer.read_from) // 2 + threads.threads * len(layout)
+        self._pause = self._pause if reused else _LONGEST_PAUSE  # that is no matter of chance
+        self._note(reused and bool(skeleton.columns), count)
+        self._layout = layout if reused and len(skeleton.columns) == len(layout) else {}
+        return skeleton
+
+    def _note(self, gained: bool, rows: int) -> None:
+        self._pause = 0 if gained else min(4 * self._pause or 1, _LONGEST_PAUSE)
+        self._to_skip, self._rows = self._pause, rows
+
+
+def load_plainly(dataset: object, indices: Sequence[Any], threads: RowThreadPool) -> list[Any]:
+    if threads.threads == 1:
+        return load_each(dataset, indices)
+    return fill_rows(dataset, indices, threads, BatchBuffer({}))
+
+
+def _worth_copying(samples: list[Any], count: int, receiver: Receiver) -> Layout:
+    samples = [sample for sample in samples if sample is not None]
+    if len(samples) < 2:
+        return {}
+    layout = infer_layout(samples, max(LEAST_ROW_BYTES, LEAST_FIELD_BYTES // count))
+    # A dataset that refills one array has overwritten the first sample by now.
+    apart = {
+        path: field
+        for path, field in layout.items()
+        if not overlap(_tree.find(samples[0], path), _tree.find(samples[1], path))
+    }
+    return apart and receiver.stacked_fields(apart, samples[0])

@@ -1,0 +1,234 @@
+"""Each private name does what we rely on it for."""
+
+import multiprocessing
+import queue
+import re
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch.autograd import forward_ad
+from torch.overrides import TorchFunctionMode
+from torch.utils import data as stock
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import fastcollate
+from fastcollate._compat import (
+    accelerator,
+    attribute,
+    collation,
+    fetching,
+    libraries,
+    loaders,
+    modes,
+    processes,
+    tensors,
+    worker_pool,
+)
+from support import linux_only, run_python
+
+
+def test_private_names_are_used_nowhere_else():
+    package = Path(fastcollate.__file__).parent
+    pattern = re.compile(r"\b(torch|sys|multiprocessing)(\.\w+)*\._[A-Za-z]|from torch\S* import _")
+    for path in package.rglob("*.py"):
+        code = re.sub(r'"[^"\n]*"', "", path.read_text("utf-8"))
+        assert path.parent.name == "_compat" or not pattern.search(code), path
+
+
+class Functions(TorchFunctionMode):
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        raise NotImplementedError
+
+
+class Operators(TorchDispatchMode):
+    __torch_dispatch__ = Functions.__torch_function__
+
+
+@pytest.mark.parametrize("context", [Functions, Operators, forward_ad.dual_level])
+def test_modes_are_noticed_and_can_be_hidden(context):
+    assert not modes.torch_is_watching()
+    with context():
+        assert modes.torch_is_watching()
+        with modes.unwatched():
+            assert torch.ones(1).item() == 1
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_tracer_and_profiler_are_noticed():
+    seen = []
+    torch.jit.trace(lambda x: seen.append(modes.torch_is_watching()) or x, torch.ones(1))
+    with torch.autograd.profiler.profile():
+        assert modes.is_profiling()
+    assert (seen[0], modes.is_profiling()) == (True, False)
+
+
+def test_subclass_can_be_disabled():
+    class Tagged(torch.Tensor):
+        pass
+
+    tagged = torch.ones(1).as_subclass(Tagged)
+    with modes.subclasses_disabled():
+        assert type(tagged + 1) is torch.Tensor
+
+
+def test_tensors_whose_bytes_are_not_their_values():
+    reasons = []
+    for transform in (torch.vmap, torch.func.functionalize):
+        transform(lambda x: reasons.append(tensors.why_not_plain(x)) or x)(torch.ones(2))
+    assert reasons == ["function transform"] * 2
+    assert tensors.why_not_plain(torch._efficientzerotensor(1)) == "zero tensor"
+    assert tensors.why_not_plain(torch.ones(1)) is None
+    assert tensors.direct == hasattr(torch.Tensor, "__dlpack_c_exchange_api__")
+
+
+def test_shared_storage():
+    storage = tensors.new_shared_storage(100)
+    assert (storage.is_shared(), storage.nbytes()) == (True, 100)
+
+
+def test_handlers_are_those_that_default_collate_uses(monkeypatch):
+    for item in (torch.ones(1), np.ones(1), np.int8(1), 1.5, 1, "a", b"a", {}):
+        assert collation.registered_handler(item) is None
+    monkeypatch.setitem(collation.HANDLERS, set, handler := lambda batch, collate_fn_map: "sets")
+    assert (stock.default_collate([{1}]), collation.registered_handler({1})) == ("sets", handler)
+
+
+class Asking:
+    def __len__(self):
+        return 1
+
+    def __getitems__(self, indices):
+        return fetching.receiving_collate_fn(self) is bool
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("dataset", [Asking(), stock.Subset(stock.Subset(Asking(), [0]), [0])])
+@pytest.mark.parametrize("kind", [stock.DataLoader, fastcollate.DataLoader])
+def test_dataset_can_tell_which_collate_function_gets_its_result(kind, dataset, workers):
+    assert list(kind(dataset, collate_fn=bool, num_workers=workers)) == [True]
+    assert not dataset.__getitems__([0])
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("workers", [0, 1])
+def test_under_torchdata_too(workers):
+    kind = pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader
+    assert list(kind(Asking(), collate_fn=bool, num_workers=workers)) == [True]
+
+
+class Counting(stock.IterableDataset):
+    def __len__(self):
+        return 3
+
+    def __iter__(self):
+        return iter(range(3))
+
+
+def test_fetchers():
+    assert fetching.make_fetcher("abc", True, tuple, False).fetch([2, 0]) == ("c", "a")
+    fetcher = fetching.make_fetcher(Counting(), True, tuple, True)
+    assert fetcher.fetch([None] * 2) == (0, 1)
+    with pytest.raises(StopIteration):
+        fetcher.fetch([None] * 2)
+
+
+def test_loaders_state():
+    source = stock.DataLoader(Counting(), 2)
+    assert (loaders.reported_length(source), len(source)) == (None, 2)
+    assert loaders.reported_length(source) == 3
+    assert loaders.index_sampler(source) is source.batch_sampler
+    assert list(loaders.stock_loader(Counting(), [[0, 0]] * 9, True, collate_fn=sum)) == [1, 2]
+    assert list(loaders.stock_loader("abc", [2, 0], False, collate_fn=str.upper)) == ["C", "A"]
+
+
+def test_pin_step_calls_a_batchs_own_method():
+    class Batch:
+        def pin_memory(self):
+            return "pinned"
+
+    assert loaders.pin_batch({"x": [Batch()]}) == {"x": ["pinned"]}
+    assert not accelerator.in_bad_fork()
+
+
+@pytest.mark.parametrize("abruptly", [False, True])
+def test_worker_pool_runs_tasks_and_stops(abruptly):
+    dismissed, before = set(), set(multiprocessing.active_children())
+    pool = worker_pool.WorkerPool(dismissed, lambda wrapper: wrapper.exc_type)
+    pool.start(
+        loaders.stock_loader("ab", (), False, num_workers=1, prefetch_factor=2, collate_fn=str)
+    )
+    (worker,) = set(multiprocessing.active_children()) - before
+    for index, expected in ((1, "b"), (2, IndexError)):
+        pool.send(0, ("key", index), index)
+        assert pool.receive() == (("key", index), expected)
+    pool.kill([worker], 5) if abruptly else pool.stop()
+    assert (dismissed, worker.exitcode) == ({0}, 0)
+
+
+def test_queue_internals():
+    channel, errors = multiprocessing.Queue(1), queue.SimpleQueue()
+    processes.on_unsendable(channel, lambda error, message: errors.put(type(error)))
+    channel.put(threading.Lock())
+    assert errors.get(timeout=30) is TypeError
+    channel.put("first", timeout=30)
+    assert processes.pipe_of(channel)[0].recv() == "first"
+    processes.note_message_read(channel)
+    processes.ignore_broken_pipe(channel)
+    before = set(threading.enumerate())
+    channel.put_nowait(bytes(1 << 22))  # which fills the pipe
+    processes.close_queue(channel, 0.2)
+    assert len(before - set(threading.enumerate())) == 1
+
+
+def test_settings_reach_a_child(monkeypatch):
+    monkeypatch.setitem(processes.inherited_settings(), "probe", 1)
+    assert multiprocessing.Process()._config["probe"] == 1
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+def test_tensordict_attributes():
+    make, x = pytest.importorskip("tensordict").TensorDict, torch.ones(2)
+    assert libraries.tensordict_entries([make({"x": x})])[0]["x"] is x
+    for options in ({"batch_size": []}, {"device": "cpu"}, {"names": ["a"]}):
+        differing = [make({"x": x}, [2]), make({"x": x}, **{"batch_size": [2]} | options)]
+        assert libraries.tensordict_entries(differing) is None
+
+
+def test_missing_attribute_names_the_feature():
+    with pytest.raises(fastcollate.CollateError, match=r"resuming needs object\._state"):
+        attribute(object(), "_state", "resuming")
+
+
+@pytest.mark.slow
+@linux_only
+def test_any_one_name_may_be_missing():
+    names = fastcollate._compat.NAMES
+    printed = run_python(f"""
+        import os, pkgutil, warnings, torch
+        warnings.simplefilter("ignore")
+        resolve, samples = pkgutil.resolve_name, [(torch.ones(9000) * i, i, "a") for i in range(4)]
+        for name in {names!r}:
+            if os.fork():
+                assert os.wait()[1] == 0, name
+                continue
+            pkgutil.resolve_name = lambda n: resolve(n + "_gone" * (n == name))
+            import fastcollate as fc
+            def right(batch): return batch[0][:, 0].tolist() == batch[1].tolist() == [0, 1, 2, 3]
+            assert right(fc.stack(samples)) and right(fc.pad(samples))
+            for workers in (0, 1):
+                options = dict(batch_size=4, collate_fn=fc.stack, num_workers=workers)
+                stock = torch.utils.data.DataLoader(fc.BatchDataset(samples), **options)
+                assert all(map(right, stock))
+                try:
+                    assert all(map(right, fc.DataLoader(samples, **options)))
+                except fc.CollateError as error:
+                    assert name.replace(":", ".") in str(error)
+            os._exit(0)
+        print("all")
+    """)
+    assert printed == "all"
