@@ -38,7 +38,7 @@ jobs:
         with:
           python-version: ${{ matrix.python }}
       - run: pip install ${{ matrix.packages }} ".[test]"
-      - run: pytest
+      - run: pytest -m "slow or not slow"
 
   wheels:
     if: startsWith(github.ref, 'refs/tags/')
