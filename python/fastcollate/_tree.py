@@ -88,11 +88,20 @@ def find(tree: Any, path: Path) -> Any:
     return tree
 
 
-def replace(tree: Any, path: Path, value: object) -> Any:
-    """The tree with another value at a path that `find` can follow."""
-    if len(path) > 1:
-        value = replace(child(tree, path[0]), path[1:], value)
-    return with_children(tree, {path[0]: value}) if path else value
+def replace(tree: Any, values: dict[Path, Any]) -> Any:
+    """The tree with other values at paths that `find` can follow. Copies each container once."""
+    if () in values:
+        return values[()]
+    changes: dict[Any, Any] = {}
+    deeper: dict[Any, dict[Path, Any]] = {}
+    for path, value in values.items():
+        if len(path) == 1:
+            changes[path[0]] = value
+        else:
+            deeper.setdefault(path[0], {})[path[1:]] = value
+    for key, inner in deeper.items():
+        changes[key] = replace(child(tree, key), inner)
+    return with_children(tree, changes) if changes else tree
 
 
 def _is_opaque(value: object) -> bool:

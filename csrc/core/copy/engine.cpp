@@ -20,6 +20,8 @@ constexpr size_t kShortRun = 256;
 // Scattered sources are asked for this many pieces ahead, to have several cache misses in flight.
 constexpr size_t kLookAhead = 8;
 
+constexpr size_t kShortBlock = 1024;
+
 // The start of a run. The hardware follows on from there.
 void prefetch([[maybe_unused]] const char* data, [[maybe_unused]] size_t bytes,
               [[maybe_unused]] size_t most = 8 * kCacheLine) {
@@ -94,22 +96,23 @@ class Writer {
       }
       if (how) {
         const size_t count = (stop - start) * bytes / how->src_size;
-        convert(output + start * from.dst_row_bytes(), 0, stage_, count, *how);
+        convert(output + start * from.dst_row_bytes(), 0, stage_, count, *how, kShortBlock);
       } else if (streaming_) {
         copy(output + start * bytes, stage_, (stop - start) * bytes);
       }
     }
   }
 
-  // `next` is the source that follows, and is at least as long. It is fetched along the way.
+  // A source that is not in cache yet goes in short `block`s, whose loads overlap the stores of the
+  // block before. `next` is the source that follows, and is at least as long: it is fetched ahead.
   void convert(char* piece, size_t offset, const char* src, size_t count, const Conversion& how,
-               const char* next = nullptr) {
+               size_t block = sizeof converted_, const char* next = nullptr) {
     const size_t size = how.dst_size;
     if (!streaming_) return kernels_.convert(piece + offset, src, count, how, offset / size);
     for (size_t span; count > 0; count -= span, src += span * how.src_size, offset += span * size) {
       // Each block but the last ends on a cache line.
       const size_t past_line = reinterpret_cast<uintptr_t>(piece + offset) % kCacheLine;
-      span = std::min(count, (sizeof converted_ - past_line) / size);
+      span = std::min(count, (block - past_line) / size);
       if (next)
         prefetch(std::exchange(next, next + span * how.src_size), span * how.src_size, SIZE_MAX);
       kernels_.convert(converted_, src, span, how, offset / size);
@@ -121,7 +124,7 @@ class Writer {
   const Kernels& kernels_ = active_kernels();
   const bool streaming_;
   alignas(kCacheLine) char stage_[kTileBytes];
-  alignas(kCacheLine) char converted_[kTileBytes / 16];
+  alignas(kCacheLine) char converted_[kTileBytes / 4];
 };
 
 // Writes the piece's tiles that start within [begin, end) of its weight.
@@ -191,7 +194,7 @@ void write_range(Writer& writer, const Gather& gather, char* output, size_t begi
     if (const Conversion* how = gather.conversion) {
       writer.convert(
           output + row * bytes, from, gather.row(row) + from / how->dst_size * how->src_size,
-          (to - from) / how->dst_size, *how,
+          (to - from) / how->dst_size, *how, kShortBlock,
           row + 1 < gather.count && gather.row_bytes <= kTileBytes ? gather.row(row + 1) : nullptr);
     } else {
       writer.copy(output + row * bytes + from, gather.row(row) + from, to - from);

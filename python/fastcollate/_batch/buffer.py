@@ -40,7 +40,7 @@ class BatchBuffer:
         self, fields: dict[_tree.Path, BufferRows], storing: Storing = Storing.ALL
     ) -> None:
         self.fields, self.storing = fields, storing
-        self.read_from: list[tuple[int, int]] = []  # the address and size of each array stored
+        self._exact = storing is not Storing.ALL
         self.misfits: dict[
             _tree.Path, int
         ] = {}  # after `finish`: the rows of each incomplete field
@@ -59,16 +59,17 @@ class BatchBuffer:
 
     def store(self, row: int, sample: Any) -> Any:
         """Returns the sample with `IN_COLUMN` in place of each array that went to its row."""
-        if not self.fields or self.storing is Storing.NOTHING:
+        exact = self._exact
+        if exact and self.storing is Storing.NOTHING:
             return sample
-        exact = self.storing is Storing.EXACT
+        marks = {}
         for path, field in self.fields.items():
-            array = _tree.find(sample, path)
+            array = _tree.find(sample, path) if path else sample
             fits = type(array) is field.layout.kind and (not exact or _looks_like_a_row(array))
             if fits and (address := field.write(row, array)) is not None:
-                self.read_from.append((address, array.nbytes))
-                sample = _tree.replace(sample, path, IN_COLUMN)
-        return sample
+                field.read_from.append(address)
+                marks[path] = IN_COLUMN
+        return _tree.replace(sample, marks)
 
     def finish(self, samples: list[Any]) -> BatchSkeleton:
         """For what `store` returned. A field that some did not fit goes back into the samples."""
@@ -76,6 +77,7 @@ class BatchBuffer:
         if self.fields and all(sample is samples[0] for sample in samples):
             samples = samples[:1]
         columns: dict[_tree.Path, NativeColumn] = {}
+        returned: dict[int, dict[_tree.Path, Any]] = {}  # by row
         for path, field in self.fields.items():
             stored = [r for r, each in enumerate(samples) if _tree.find(each, path) is IN_COLUMN]
             if len(stored) == len(samples):
@@ -85,7 +87,9 @@ class BatchBuffer:
             if stored:
                 fallbacks.count("samples differ", f"field {list(path)} is copied twice")
             for row in stored:
-                samples[row] = _tree.replace(samples[row], path, field[row])
+                returned.setdefault(row, {})[path] = field[row]
+        for row, values in returned.items():
+            samples[row] = _tree.replace(samples[row], values)
         if len(samples) < count and any(
             leaf is not IN_COLUMN for leaf in _tree.flatten(samples[0]).values()
         ):

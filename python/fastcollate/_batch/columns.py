@@ -43,6 +43,7 @@ class BufferRows(NativeColumn):
     def __init__(self, layout: FieldLayout, rows: _core.Rows, target: _core.Target) -> None:
         self.layout, self.write, self.tensor, self._target = layout, rows.write, rows.tensor, target
         self._array: NDArray[Any] | None = None
+        self.read_from: list[int] = []  # the address of each array that was copied to a row
 
     def __len__(self) -> int:
         return len(self.tensor)
@@ -91,6 +92,8 @@ class Selection(NativeColumn):
 
     def _is_plain(self) -> bool:
         """Whether all the arrays index in one of the two ways that the engine does."""
+        if self._parts is None:
+            return type(self._arrays[0]) in (torch.Tensor, np.ndarray, np.memmap)
         kinds = set(map(type, self._arrays))
         return kinds == {torch.Tensor} or kinds <= {np.ndarray, np.memmap}
 

@@ -59,9 +59,14 @@ def overlap(one: object, other: object) -> bool:
 
 def without_aliased(layout: Layout, sample: object) -> Layout:
     """Without the fields that would change if another field of the sample were written to."""
-    leaves = _tree.flatten(sample, _is_leaf)
-    return {
-        path: field
-        for path, field in layout.items()
-        if not any(overlap(leaves[path], leaf) for other, leaf in leaves.items() if other != path)
-    }
+    leaves = _tree.flatten(sample, _is_leaf).items()
+    spans = [(span, path) for path, leaf in leaves if (span := _core.span_of(leaf))]
+    aliased: set[_tree.Path] = set()
+    end = 0
+    furthest: _tree.Path = ()  # the field that reaches to there
+    for (low, high), path in sorted(spans, key=lambda each: each[0]):
+        if low < end:
+            aliased |= {path, furthest}
+        if high > end:
+            end, furthest = high, path
+    return {path: field for path, field in layout.items() if path not in aliased}

@@ -27,13 +27,18 @@ class BatchSkeleton(NamedTuple):
 
     def beneath(self, path: _tree.Path) -> dict[_tree.Path, NativeColumn]:
         """The columns at or inside that path, by their paths from there."""
+        if path in self.columns:
+            return {(): self.columns[path]}
         depth = len(path)
         return {at[depth:]: column for at, column in self.columns.items() if at[:depth] == path}
 
     def restore(self, part: Column, path: _tree.Path = ()) -> list[Any]:
         """The real values for `part`, which is what `samples` have at that path."""
         values = list(part) * (self.rows if len(part) == 1 else 1)
-        for inner, column in self.beneath(path).items():
-            pairs = zip(values, column.for_user(), strict=True)
-            values = [_tree.replace(value, inner, item) for value, item in pairs]
-        return values
+        if not (columns := self.beneath(path)):
+            return values
+        rows = zip(*(column.for_user() for column in columns.values()), strict=True)
+        return [
+            _tree.replace(value, dict(zip(columns, row, strict=True)))
+            for value, row in zip(values, rows, strict=True)
+        ]

@@ -119,6 +119,8 @@ class _Router:
         return self._rest(column, field, named=lists.is_number(first))
 
     def _is_record(self, item: object) -> bool:
+        if isinstance(item, (torch.Tensor, np.ndarray, int, float, str)):
+            return False
         handler = collation.registered_handler(item) if self.walk.has_handler else None
         if isinstance(adapter := adapter_for(item, handler), RecordAdapter):
             return adapter.entries([item], ragged=True) is not None
@@ -221,14 +223,14 @@ class _Router:
         return self.walk.collate(column, field.trail)
 
     def _copy(self, rule: ColumnRule, column: Column, first: Any, field: Field) -> Any:
-        if isinstance(column, NativeColumn):
+        if type(column) not in (list, tuple) and isinstance(column, NativeColumn):
             unchanged = (
                 rule._stacks_equal_shapes and self.walk.native and _is_array(first) and first.ndim
             )
             batch = column.stacked(field.target) if unchanged else None
             return rule._apply(column, field) if batch is None else batch
         adapter = adapter_for(first)
-        if not (isinstance(adapter, TensorAdapter) and adapter.takes(column)):
+        if not (adapter and isinstance(adapter, TensorAdapter) and adapter.takes(column)):
             return rule._apply(column, field)
         batch = rule._apply(SubclassColumn(column), field)
         data = adapter.wrap(

@@ -10,6 +10,7 @@ from typing import Any
 
 from .. import _tree
 from .._batch.buffer import BatchBuffer
+from .._batch.columns import BufferRows
 from .._batch.layout import Layout, infer_layout, overlap
 from .._batch.skeleton import BatchSkeleton
 from .._collate.receiver import Receiver
@@ -56,11 +57,10 @@ class EarlyCopy:
         try:
             samples = list(map(buffer.store, range(first), samples))
             samples += fill_rows(dataset, indices[first:], threads, buffer, first)
+            reused = any(_memory_was_reused(rows, threads) for rows in buffer.fields.values())
             skeleton = buffer.finish(samples)
         finally:
             buffer.close()
-        places = {(address // nbytes, nbytes) for address, nbytes in buffer.read_from}
-        reused = len(places) <= len(buffer.read_from) // 2 + threads.threads * len(layout)
         self._pause = self._pause if reused else _LONGEST_PAUSE  # that is no matter of chance
         self._note(reused and bool(skeleton.columns), count)
         self._layout = layout if reused and len(skeleton.columns) == len(layout) else {}
@@ -75,6 +75,13 @@ def load_plainly(dataset: object, indices: Sequence[Any], threads: RowThreadPool
     if threads.threads == 1:
         return load_each(dataset, indices)
     return fill_rows(dataset, indices, threads, BatchBuffer({}))
+
+
+def _memory_was_reused(rows: BufferRows, threads: RowThreadPool) -> bool:
+    """Arrays that exist at the same time never start within one row's length of each other."""
+    size = rows.layout.row_bytes
+    places = {address // size for address in rows.read_from}
+    return len(places) <= len(rows.read_from) // 2 + threads.threads
 
 
 def _worth_copying(samples: list[Any], count: int, receiver: Receiver) -> Layout:

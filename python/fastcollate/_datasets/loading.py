@@ -14,6 +14,7 @@ from .._batch.layout import Layout
 from .._errors import add_context
 from . import indices as index_tools
 from .row_threads import RowThreadPool
+from .row_writer import RowWriter
 from .wrappers import OurDataset, as_ours, inherits, locate
 
 
@@ -57,10 +58,14 @@ def load_together(dataset: Any, indices: Sequence[Any]) -> Any:
         raise
 
 
+def _writer_of(dataset: object) -> RowWriter | None:
+    ours = as_ours(dataset)
+    return None if ours is None else ours._row_writer
+
+
 def declared_layout(dataset: object, index: object) -> Layout | None:
     """That of the `RowDataset` which has this index, if one has."""
-    ours = as_ours(locate(dataset, index)[0])
-    writer = None if ours is None else ours._row_writer
+    writer = _writer_of(locate(dataset, index)[0])
     return None if writer is None else writer.layout
 
 
@@ -74,17 +79,19 @@ def fill_rows(
 ) -> list[Any]:
     """What is left of each sample, for `BatchBuffer.finish`. The dataset has been unwrapped."""
     samples: list[Any] = [None] * len(indices)
-    may_write_rows = isinstance(dataset, OurDataset) or inherits(dataset, ConcatDataset)
+    concatenated, own_writer = inherits(dataset, ConcatDataset), _writer_of(dataset)
 
     def fill(row: int) -> None:
         if before_each:
             before_each()
-        if may_write_rows:
-            source, index = locate(dataset, indices[row])
-            if (ours := as_ours(source)) is not None and (writer := ours._row_writer):
-                samples[row] = writer.write(source, index, buffer, first_row + row)
-                return
-        samples[row] = buffer.store(first_row + row, load(dataset, indices[row]))
+        source, index, writer = dataset, indices[row], own_writer
+        if concatenated:
+            source, index = locate(dataset, index)
+            writer = _writer_of(source)
+        if writer is None:
+            samples[row] = buffer.store(first_row + row, load(dataset, indices[row]))
+        else:
+            samples[row] = writer.write(source, index, buffer, first_row + row)
 
     threads.run(len(indices), fill)
     return samples

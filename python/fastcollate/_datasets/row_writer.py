@@ -1,7 +1,7 @@
 """Gives a `RowDataset`'s `fill` the views of a row, and sees that it has written them."""
 
 import reprlib
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -83,19 +83,13 @@ def describe(like: object) -> Any:
     return _tree.map_leaves(like, spec)
 
 
-class _Cell(NamedTuple):
-    """Where one field of one sample goes."""
-
-    rows: BufferRows
-    row: int
-
-    def elements(self) -> torch.Tensor:
-        """As bytes, an element to a line."""
-        size = self.rows.layout.dtype.itemsize
-        return self.rows.tensor[self.row].reshape(-1).view(torch.uint8).view(-1, size)
-
-
+_Cell = tuple[BufferRows, int]  # where one field of one sample goes
 _Cells = dict[_tree.Path, _Cell]
+
+
+def _elements(rows: BufferRows, row: int) -> torch.Tensor:
+    """As bytes, an element to a line."""
+    return rows.tensor[row].reshape(-1).view(torch.uint8).view(-1, rows.layout.dtype.itemsize)
 
 
 def _address(array: Any) -> int:
@@ -121,6 +115,8 @@ class RowWriter:
         self._described, self._zero, self._check = described, zero, check
         self._specs: dict[_tree.Path, FieldSpec] = _tree.flatten(described)
         self._marks = _tree.map_leaves(described, lambda path, spec: IN_COLUMN)
+        outside_tuples = _tree.flatten(described, lambda node: not isinstance(node, tuple)).values()
+        self._assignable = any(type(node) is not FieldSpec for node in outside_tuples)
         self.layout = {p: FieldLayout(s.kind, s.shape, s.dtype) for p, s in self._specs.items()}
 
     def __reduce__(self) -> tuple[type["RowWriter"], tuple[Any, bool, bool]]:
@@ -132,7 +128,7 @@ class RowWriter:
         cells, own = {}, []
         for path, field in self.layout.items():
             if (rows := buffer.fields.get(path)) is not None and rows.layout == field:
-                cells[path] = _Cell(rows, row)
+                cells[path] = rows, row
             else:
                 cells[path] = self._new_cell(path)
                 own.append(path)
@@ -143,25 +139,27 @@ class RowWriter:
             self._verify(dataset, number, _marked(cells, _MARKS[0]))
         if not own:
             return self._marks
-        return _tree.map_leaves(
-            self._marks, lambda path, mark: cells[path].rows[0] if path in own else mark
-        )
+        return _tree.replace(self._marks, {path: cells[path][0][0] for path in own})
 
     def _new_cell(self, path: _tree.Path) -> _Cell:
         target = placement.choose(pin_memory=False)
         fields = BatchBuffer.allocate({path: self.layout[path]}, 1, target).fields
         if not fields:
             raise OutOfMemoryError(f"{self._specs[path].name}: not enough memory for the rows")
-        return _Cell(fields[path], 0)
+        return fields[path], 0
 
     def _fill(self, dataset: Any, index: int, cells: _Cells) -> None:
-        views = {path: rows.view(row) for path, (rows, row) in cells.items()}
-        sample = _tree.map_leaves(self._described, lambda path, spec: views[path])
+        views = {}
+        for path, (rows, row) in cells.items():
+            views[path] = rows.view(row)
+        sample = _tree.replace(self._marks, views)
         try:
             returned = dataset.fill(index, sample)
-            _check_keys(sample, self._described)
-            for path, cell in cells.items():
-                self._settle(self._specs[path], cell, views[path], _tree.find(sample, path))
+            if self._assignable:
+                _check_keys(sample, self._described)
+            for path, view in views.items():
+                value = _tree.find(sample, path) if self._assignable else view
+                self._settle(self._specs[path], *cells[path], view, value)
             if returned is not None and returned is not sample and _is_sample(returned, views):
                 raise UnwrittenError(
                     "fill returned a sample, which would be lost.\n"
@@ -172,11 +170,10 @@ class RowWriter:
             raise
 
     @staticmethod
-    def _settle(spec: FieldSpec, cell: _Cell, view: Any, value: object) -> None:
+    def _settle(spec: FieldSpec, rows: BufferRows, row: int, view: Any, value: object) -> None:
         """Sees that what `fill` meant to write is in the row, or raises."""
-        batch = cell.rows.tensor
         if view.shape != spec.shape or (
-            spec.kind is torch.Tensor and not view.is_set_to(batch[cell.row])
+            spec.kind is torch.Tensor and not view.is_set_to(rows.tensor[row])
         ):
             raise MismatchError(
                 f"{spec.name}: fill resized or moved the view, to shape "
@@ -184,7 +181,7 @@ class RowWriter:
                 "An out= argument is resized when the result has another shape."
             )
         if value is not view:  # row["label"] = 3 replaces a view and writes nothing
-            batch[cell.row] = spec.accept(value)
+            rows.tensor[row] = spec.accept(value)
 
     def _verify(self, dataset: Any, index: int, suspects: list[torch.Tensor]) -> None:
         for mark in _MARKS[1:]:
@@ -215,8 +212,8 @@ def _is_sample(value: object, views: dict[_tree.Path, Any]) -> bool:
 
 def _mark(cells: _Cells, byte: int) -> None:
     for cell in cells.values():
-        cell.elements().fill_(byte)
+        _elements(*cell).fill_(byte)
 
 
 def _marked(cells: _Cells, byte: int) -> list[torch.Tensor]:
-    return [(cell.elements() == byte).all(1) for cell in cells.values()]
+    return [(_elements(*cell) == byte).all(1) for cell in cells.values()]

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from ... import _core
-from ..._batch.columns import Column, NativeColumn
+from ..._batch.columns import Column
 from ..._compat import modes
 from ..._errors import ArgumentError, ArgumentTypeError, MismatchError, RangeError, integer_argument
 from ..field import Field
@@ -114,7 +114,7 @@ class Pad(ConvertingRule):
         return self == _PLAIN
 
     def _apply(self, column: Column, field: Field) -> torch.Tensor | Padded:
-        if not isinstance(column, NativeColumn) and all(
+        if type(column[0]) in (list, tuple) and all(
             type(item) in (list, tuple) and not item for item in column
         ):
             column = [self._nothing()] * len(column)
@@ -124,8 +124,9 @@ class Pad(ConvertingRule):
         shapes = reading.shapes[:, conversion.order] if self.permute else reading.shapes
         given = self._padded_dims(reading, conversion.order, field)
         box, dims = self._box(shapes, given, field), sorted(given)
-        real = {row: mask.transpose(conversion.order) for row, mask in reading.uneven.items()}
-        for row, inner in real.items():
+        real = {}
+        for row, uneven in reading.uneven.items():
+            real[row] = inner = uneven.transpose(conversion.order)
             self._check_evenness(inner, dims, field.at(row))
 
         data = self._copy(reading, conversion, box, field)
@@ -187,6 +188,8 @@ class Pad(ConvertingRule):
     def _padded_dims(self, reading: Reading, order: list[int], field: Field) -> list[int]:
         """In the order given. Raises if another dimension is ragged and may not be."""
         rank = reading.shapes.shape[1]
+        if rank and self._pads_any:
+            return [0]
         given = _each(self.dims or 0, 1)
         dims = [dim % rank for dim in given if -rank <= dim < rank]
         if len(set(dims)) < len(given):
@@ -214,7 +217,9 @@ class Pad(ConvertingRule):
 
     def _box(self, shapes: NDArray[np.int64], dims: list[int], field: Field) -> list[int]:
         """The shape of a padded sample."""
-        box: list[int] = shapes.max(axis=0).tolist()
+        box: list[int] = np.maximum.reduce(shapes).tolist()
+        if self.length is None and self.multiple_of == 1:
+            return box
         lengths, multiples = _each(self.length, len(dims)), _each(self.multiple_of, len(dims))
         for dim, length, multiple in zip(dims, lengths, multiples, strict=True):
             if length is not None and box[dim] > length:

@@ -71,7 +71,8 @@ class Reading:
         self._tensors: list[torch.Tensor] | None = None
         self.uneven: dict[int, NDArray[np.bool_]] = {}
         listed: torch.dtype | None = None
-        self._sources = self._read_native(dtype) or self._read()
+        listed_already = type(column) in (list, tuple)
+        self._sources = self._read() if listed_already else self._read_native(dtype) or self._read()
         if self._sources is None:
             listed = self._convert_others(dtype, rank)
             self._widen_empty_vectors()
