@@ -3,7 +3,7 @@ import pytest
 import torch
 from torch.utils.data import ConcatDataset, Subset, default_collate
 
-from fastcollate import BatchDataset, CollateError, DataLoader, stack
+from fastcollate import BatchDataset, CollateError, DataLoader, pad, stack
 from support import WIDTH, Counts, Filled, assert_same, fetch, modes, row
 
 
@@ -164,3 +164,8 @@ def test_concatenation_with_other_kinds_of_dataset(indices, collate):
     wider = Filled((row(0, 20_000).long(), 0.0), fill_row)
     mixed = ConcatDataset([ROWS, [(row(-i, 20_000), i) for i in range(10)], wider])
     assert_same(fetch(BatchDataset(mixed), indices, collate), fetch(mixed, indices, collate))
+
+
+def test_empty_list_in_the_example_has_a_row_for_each_sample():
+    dataset = Filled({"x": row(0), "none": []}, lambda index, out: out["x"].fill_(index))
+    assert_same(fetch(dataset, [1, 2, 3], pad), pad([dataset[i] for i in (1, 2, 3)]))

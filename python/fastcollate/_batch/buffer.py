@@ -25,6 +25,10 @@ def _looks_like_a_row(array: Any) -> bool:
     return type(array) is np.ndarray and array.flags.c_contiguous and array.dtype.isnative
 
 
+def _is_childless(value: object) -> bool:
+    return not (_tree.is_editable(value) and _tree.keys(value))
+
+
 class Storing(enum.Enum):
     """Which arrays `store` takes. That depends on whether the user's code will see the samples."""
 
@@ -91,7 +95,7 @@ class BatchBuffer:
         for row, values in returned.items():
             samples[row] = _tree.replace(samples[row], values)
         if len(samples) < count and any(
-            leaf is not IN_COLUMN for leaf in _tree.flatten(samples[0]).values()
+            leaf is not IN_COLUMN for leaf in _tree.flatten(samples[0], _is_childless).values()
         ):
             samples *= count
         return BatchSkeleton(samples, columns, count)
