@@ -289,3 +289,12 @@ def test_collate_function_that_writes_to_its_samples_leaves_the_arrays_alone(mod
     collate = Collate({0: negate}) if as_rule else lambda samples: [negate(x for (x,) in samples)]
     assert_same(list(DataLoader(dataset, 6, collate_fn=collate, **mode)), [[-torch.ones(6, 3)]])
     assert (dataset.arrays[0] == 1).all()
+
+
+@pytest.mark.parametrize("dtype", ["u2", "u4", "u8", "i4", "?"])
+@pytest.mark.parametrize(
+    "rule", [Stack(dtype=torch.float32), Stack(dtype=torch.int64), Stack(scale=2)]
+)
+def test_numbers_take_a_cast_that_the_engine_lacks(dtype, rule):
+    dataset, collate = ArrayDataset(np.arange(4).astype(dtype)), Collate({0: rule})
+    assert_same(fetch(dataset, [3, 0], collate), collate([dataset[3], dataset[0]]))

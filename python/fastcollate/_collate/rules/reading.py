@@ -103,8 +103,12 @@ class Reading:
         if not isinstance(self._column, NativeColumn) or modes.torch_is_watching():
             return None
         sources = self._column.sources()
-        # An array is cast as torch would. A number that the dtype cannot hold is an error.
-        if sources and _may_overflow(sources.dtype, dtype) and lists.is_number(self._column[0]):
+        if sources is None or sources.dtype == dtype:
+            return sources
+        # An array is cast as torch would, or by torch. A number that the dtype cannot hold is an
+        # error, and torch takes numbers only once they have been made arrays.
+        casts = _core.converts(sources.dtype, dtype or torch.float32)
+        if (not casts or _may_overflow(sources.dtype, dtype)) and lists.is_number(self._column[0]):
             return None
         return sources
 
