@@ -11,7 +11,7 @@ from torch.utils.data import ConcatDataset, DataLoader, Subset, TensorDataset, d
 
 import fastcollate
 from fastcollate import ArrayDataset, BatchDataset, Collate, Concat, Keep, Pad, Stack, pad, stack
-from support import Filled, assert_same, outcome
+from support import Filled, assert_same, fetch, outcome
 
 LENGTH, WIDTH = 8, 6000
 SHAPES = [
@@ -132,3 +132,14 @@ def test_wrapping_changes_nothing(sources, wrapper, index_type, batches, collate
         return contiguous(result), [getattr(part, "loads", None) for part in parts]
 
     assert_same(run(wrapped=True), run(wrapped=False))
+
+
+def test_rule_gets_real_values_after_another_loader_has_stacked_them():
+    class Transposed(Drawn):
+        def __getitem__(self, index):
+            return (torch.zeros(WIDTH, 2).T,)
+
+    dataset = BatchDataset(Transposed(None), threads=2)
+    fetch(dataset, [0, 1, 2, 3], stack)
+    (kept,) = fetch(dataset, [0, 1, 2, 3], Collate({0: Keep()}))
+    assert {value.stride() for value in kept} == {(1, 2)}

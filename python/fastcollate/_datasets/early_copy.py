@@ -26,7 +26,8 @@ class EarlyCopy:
     """One dataset's recent experience. Threads may race for it, which affects only speed."""
 
     def __init__(self) -> None:
-        self._layout: Layout = {}  # of the last batch, if every sample fitted it
+        # The rules of the last batch, and its layout if every sample fitted that.
+        self._last: tuple[object, Layout] = None, {}
         self._pause = self._to_skip = 0  # batches, after one that gained nothing
         self._rows = 0  # of that batch
 
@@ -45,7 +46,9 @@ class EarlyCopy:
     ) -> BatchSkeleton | list[Any]:
         count = len(indices)
         # The first samples give the layout. Threads would have to wait for the slowest of those.
-        known = self._layout if threads.threads > 1 else {}
+        rules = receiver.collate.fields.get((), receiver.collate)  # a bare rule's Collate is new
+        last_rules, layout = self._last
+        known = layout if threads.threads > 1 and rules is last_rules else {}
         first = 0 if known else max(2, threads.threads)
         samples = fill_rows(dataset, indices[:first], threads, BatchBuffer({}))
         layout = known or _worth_copying(samples, count, receiver)
@@ -63,7 +66,8 @@ class EarlyCopy:
             buffer.close()
         self._pause = self._pause if reused else _LONGEST_PAUSE  # that is no matter of chance
         self._note(reused and bool(skeleton.columns), count)
-        self._layout = layout if reused and len(skeleton.columns) == len(layout) else {}
+        fitted = reused and len(skeleton.columns) == len(layout)
+        self._last = rules, layout if fitted else {}
         return skeleton
 
     def _note(self, gained: bool, rows: int) -> None:
