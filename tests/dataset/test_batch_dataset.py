@@ -393,6 +393,12 @@ def test_state_follows_a_new_dataset():
     assert not hasattr(wrapped, "state_dict")
 
 
+def test_dataset_can_be_let_go():
+    wrapped = BatchDataset(Batched())
+    wrapped.dataset = None
+    assert wrapped.dataset is None
+
+
 @pytest.mark.parametrize("view", [lambda a: a, lambda a: a[:], torch.from_numpy])
 def test_dataset_that_refills_one_array_gives_torchs_batch(view):
     class Refills(Numbered):

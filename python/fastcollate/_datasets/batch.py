@@ -31,15 +31,15 @@ class BatchDataset(InPlaceDataset):
     _crew: RowThreadPool
 
     def __init__(self, dataset: Any, *, threads: int = 1) -> None:
-        vars(self)["_crew"] = RowThreadPool(threads_argument(threads))  # as stored pickles name it
-        self._wrap(dataset)
-
-    def _wrap(self, dataset: object) -> None:
         if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__getitem__"):
             raise ArgumentTypeError(
                 f"expected a map-style dataset, got {type_name(dataset)}. "
                 "For an iterable one, use collate_fn=fastcollate.stack alone."
             )
+        vars(self)["_crew"] = RowThreadPool(threads_argument(threads))  # as stored pickles name it
+        self._wrap(dataset)
+
+    def _wrap(self, dataset: object) -> None:
         vars(self)["dataset"] = dataset
         vars(self).pop("_early_copy", None)
         # From Python 3.12, a check against a protocol, such as torchdata's, skips __getattr__.
