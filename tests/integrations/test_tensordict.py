@@ -54,3 +54,8 @@ def test_rules_reach_the_entries(make):
     assert len(Collate({"x": Keep(), "y": Pad()})(samples)["x"]) == 2
     assert Stack(dtype=torch.float16)(samples[:1])["y"].dtype == torch.float16
     assert not fastcollate.stats()["fallbacks"]
+
+
+def test_sparse_entries_are_left_to_tensordict(make):
+    samples = [make({"x": (torch.eye(2) * i).to_sparse()}) for i in (1, 2)]
+    assert_same(stack(samples)["x"].to_dense(), default_collate(samples)["x"].to_dense())

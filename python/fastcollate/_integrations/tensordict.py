@@ -11,6 +11,10 @@ from .._collate.adapters import RecordAdapter
 from .._compat.libraries import tensordict_entries
 
 
+def _is_sparse_or_nested(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and (value.is_nested or value.layout != torch.strided)
+
+
 class _Adapter(RecordAdapter):
     library = "tensordict"
 
@@ -20,7 +24,9 @@ class _Adapter(RecordAdapter):
         entries = tensordict_entries(column)
         if entries is None or not all(each.keys() == entries[0].keys() for each in entries):
             return [dict(each.items()) for each in column] if ragged else None
-        return entries
+        return (
+            entries if ragged or not any(map(_is_sparse_or_nested, entries[0].values())) else None
+        )
 
     def wrap(self, entries: dict[str, Any], column: Column) -> Any:
         """A rule may have changed the leading dimensions, or have made what is not a tensor."""
