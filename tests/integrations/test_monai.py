@@ -74,3 +74,9 @@ def test_changed_library_batches_them_itself(monai, samples, monkeypatch):
 def test_users_own_handler_comes_first(monai, samples):
     default_collate_fn_map[monai.MetaTensor] = lambda batch, collate_fn_map: len(batch)
     assert stack(samples) == 4
+
+
+@pytest.mark.parametrize("values", [[[1], [2, 3]], [torch.int8, torch.int16], [1, "a"]])
+def test_metadata_that_cannot_be_batched_is_listed(monai, values):
+    batch = stack([monai.MetaTensor(PLAIN[0], meta={"odd": odd, "n": 1}) for odd in values])
+    assert (batch.meta["odd"], batch.meta["n"].tolist()) == (values, [1, 1])

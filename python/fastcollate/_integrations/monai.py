@@ -1,5 +1,6 @@
 """``MetaTensor``. A batch has each sample's metadata, as from MONAI's ``list_data_collate``."""
 
+import contextlib
 import copy
 import functools
 from collections.abc import Callable
@@ -15,6 +16,18 @@ from .._batch.columns import Column
 from .._collate.adapters import TensorAdapter
 from .._compat import modes
 from .._compat.libraries import meta_of, operations_of, spatial_ranks
+from .._errors import CollateError
+
+
+def _collate_metadata(metas: list[dict[Any, Any]], collate: Callable[[Column], Any]) -> Any:
+    """No rule reaches metadata, so an entry that cannot be batched is left as a list."""
+    with contextlib.suppress(CollateError):
+        return collate(metas)
+    batch = {key: [meta[key] for meta in metas] for key in metas[0]}
+    for key, values in batch.items():
+        with contextlib.suppress(CollateError):
+            batch[key] = collate([{key: value} for value in values])[key]
+    return batch
 
 
 class _Adapter(TensorAdapter):
@@ -38,7 +51,7 @@ class _Adapter(TensorAdapter):
         for name, value in vars(first).items():
             if isinstance(value, (list, dict)):
                 vars(batch)[name] = copy.copy(value)
-        batch.meta = collate(metas)
+        batch.meta = _collate_metadata(metas, collate)
         batch.applied_operations = [each or none for each in map(operations_of, column)]
         batch.is_batch = stacked  # with which MONAI splits the metadata along the first dimension
         if hasattr(first, "spatial_ndim"):
