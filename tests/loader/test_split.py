@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from torch.utils import data as stock
+from torch.utils.data._utils.collate import default_collate_fn_map
 
 import fastcollate
 from fastcollate import (
@@ -227,3 +228,13 @@ def test_collate_function_sees_attributes_and_strides(mode, first):
 
     expected = list(stock.DataLoader(Tagged(24), 12, collate_fn=describe))
     assert list(DataLoader(Tagged(24), 12, collate_fn=describe, **mode)) == expected
+
+
+@both
+def test_registered_function_gets_the_samples_own_arrays(mode, monkeypatch):
+    def strides(records, collate_fn_map):
+        return [record.image.stride() for record in records]
+
+    monkeypatch.setitem(default_collate_fn_map, Record, strides)
+    samples = [Record(row(i).view(64, 128).T, []) for i in range(24)]
+    assert list(DataLoader(samples, 12, **mode)) == list(stock.DataLoader(samples, 12))

@@ -38,10 +38,10 @@ class Receiver(NamedTuple):
         rule = rule_at(sample, path, self.collate._routes) or self.collate.default
         if rule is not None and not (isinstance(rule, ColumnRule) and rule._stacks_equal_shapes):
             return False
-        return not _has_handler(sample, path)
+        return not has_handler(sample, path)
 
 
-def _has_handler(sample: object, path: _tree.Path) -> bool:
+def has_handler(sample: object, path: _tree.Path) -> bool:
     """Whether a registered collate function gets the value at that path."""
     if not collation.anything_registered():
         return False

@@ -16,7 +16,7 @@ from .. import _core
 from .._batch.buffer import BatchBuffer, BufferLoan, Storing
 from .._batch.layout import Layout, infer_layout, without_aliased
 from .._collate.field import type_name
-from .._collate.receiver import receiver_for
+from .._collate.receiver import has_handler, receiver_for
 from .._datasets import indices as index_tools
 from .._datasets import loading
 from .._datasets.selecting import gathered_samples
@@ -200,6 +200,8 @@ class SplitScheduler(Scheduler):
             layout = {} if self._storing is Storing.NOTHING else infer_layout(probes, 1)
             if self._storing is Storing.EXACT:
                 layout = without_aliased(layout, probes[0])
+            else:  # a registered function is the user's code too
+                layout = {p: f for p, f in layout.items() if not has_handler(probes[0], p)}
             # Any worker can unpickle these keys.
             self._layout = {p: f for p, f in layout.items() if set(map(type, p)) <= {str, int}}
         self._allocate(batch)
