@@ -23,6 +23,7 @@ from fastcollate._memory import placement
 from support import (
     MODES,
     Counts,
+    Filled,
     Numbered,
     assert_same,
     eventually,
@@ -238,3 +239,12 @@ def test_registered_function_gets_the_samples_own_arrays(mode, monkeypatch):
     monkeypatch.setitem(default_collate_fn_map, Record, strides)
     samples = [Record(row(i).view(64, 128).T, []) for i in range(24)]
     assert list(DataLoader(samples, 12, **mode)) == list(stock.DataLoader(samples, 12))
+
+
+@both
+def test_inference_mode_does_not_reach_prefetched_batches(mode):
+    dataset = Filled(row(0), lambda index, out: out.fill_(index))
+    batches = iter(DataLoader(dataset, 2, **mode))
+    with torch.inference_mode():
+        next(batches)
+    assert [batch.is_inference() for batch in batches] == [False] * 4

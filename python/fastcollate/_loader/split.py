@@ -12,6 +12,8 @@ from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import torch
+
 from .. import _core
 from .._batch.buffer import BatchBuffer, BufferLoan, Storing
 from .._batch.layout import Layout, infer_layout, without_aliased
@@ -168,7 +170,8 @@ class SplitScheduler(Scheduler):
 
     def _allocate(self, batch: _Batch) -> None:
         layout, count = self._layout_for(batch), len(batch.samples)
-        batch.buffer = BatchBuffer.allocate(layout, count, self._target(), self._storing)
+        with torch.inference_mode(False):  # it is filled and delivered later, in whatever mode
+            batch.buffer = BatchBuffer.allocate(layout, count, self._target(), self._storing)
 
     def _dispatch(self, position: int, which: slice) -> None:
         batch = self._batches[position]
