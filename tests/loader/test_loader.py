@@ -367,3 +367,19 @@ def test_loop_inside_a_compiled_function(mode, collate):
     assert epoch(DataLoader(BatchDataset(Numbered()), 8, collate_fn=collate, **mode)) == sum(
         range(96)
     )
+
+
+@pytest.mark.parametrize("worker_method", ["multiprocessing", "thread"])
+@pytest.mark.parametrize("kind", [list, np.array])
+def test_batch_sampler_may_refill_its_indices(worker_method, kind):
+    class Refills:
+        def __iter__(self):
+            indices = kind([0, 0])
+            for start in range(0, 8, 2):
+                indices[:] = start, start + 1
+                yield indices
+
+    batches = DataLoader(
+        range(8), batch_sampler=Refills(), num_workers=2, worker_method=worker_method
+    )
+    assert torch.cat(list(batches)).tolist() == list(range(8))

@@ -4,6 +4,8 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
 from .._compat.fetching import Fetcher, make_fetcher
 from .._memory import cuda, pinning
 from .config import LoaderConfig
@@ -99,6 +101,8 @@ class BatchScheduler(Scheduler):
         loads = self._loads
         if not loads or (indices := next(self._indices, END)) is END:
             return
+        if self.config.batched and type(indices) in (list, np.ndarray):
+            indices = indices.copy()  # a sampler may refill it before a worker has read it
         if self.config.in_order:
             while (worker := next(self._turns)) not in loads:
                 pass
