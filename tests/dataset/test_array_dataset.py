@@ -298,3 +298,9 @@ def test_collate_function_that_writes_to_its_samples_leaves_the_arrays_alone(mod
 def test_numbers_take_a_cast_that_the_engine_lacks(dtype, rule):
     dataset, collate = ArrayDataset(np.arange(4).astype(dtype)), Collate({0: rule})
     assert_same(fetch(dataset, [3, 0], collate), collate([dataset[3], dataset[0]]))
+
+
+def test_collate_function_may_write_to_a_sample_under_autograd():
+    weight = torch.ones(3, requires_grad=True)
+    fetch(ArrayDataset(torch.ones(2, 3)), [0, 1], lambda s: s[0][0].mul_(weight)).sum().backward()
+    assert weight.grad.tolist() == [1, 1, 1]

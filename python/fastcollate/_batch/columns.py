@@ -111,4 +111,6 @@ class Selection(NativeColumn):
         copies = self._copies and not modes.torch_is_watching()
         if not copies or (rows := self.stacked(placement.choose(pin_memory=False))) is None:
             return self
-        return rows.unbind() if isinstance(self._arrays[0], torch.Tensor) else list(rows.numpy())
+        if isinstance(self._arrays[0], torch.Tensor):  # autograd refuses writes to unbind's views
+            return [rows[row] for row in range(len(self))]
+        return list(rows.numpy())

@@ -27,7 +27,7 @@ class InPlaceDataset(OurDataset):
     def _sample(self, index: object) -> Any:
         raise NotImplementedError
 
-    def _overrides(self, method: str) -> bool:
+    def _subclass_overrides(self, method: str) -> bool:
         return getattr(type(self), method) is not getattr(InPlaceDataset, method)
 
     @functools.cached_property
@@ -90,7 +90,7 @@ def _load(
         dataset, indices, threads = unwrap(inner, indices, threads)
         if loading.loads_whole_batches(dataset):
             return _load_unknown(owner, dataset, indices, threads, receiver)
-    elif not transformed and owner._overrides("__getitem__"):  # which has called ours
+    elif not transformed and owner._subclass_overrides("__getitem__"):  # which has called ours
         return list(map(owner._sample, indices))
     if receiver is None and (samples := gathered_samples(dataset, indices)) is not None:
         return samples

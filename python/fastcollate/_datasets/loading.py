@@ -46,7 +46,7 @@ def load_each(dataset: Any, indices: Sequence[Any]) -> list[Any]:
 def loads_whole_batches(dataset: object) -> bool:
     """Whether it has a ``__getitems__`` of its own, which may treat the indices as a batch."""
     if isinstance(dataset, OurDataset):
-        return dataset._overrides("__getitems__")
+        return dataset._subclass_overrides("__getitems__")
     return bool(getattr(dataset, "__getitems__", None))
 
 

@@ -98,7 +98,7 @@ def select_own(dataset: OurDataset, indices: object) -> BatchSkeleton | None:
 
 def gathered_samples(dataset: object, indices: object) -> list[Any] | None:
     """An `ArrayDataset`'s samples for a collate function of the user's. None for other datasets."""
-    if not isinstance(dataset, OurDataset) or dataset._overrides("__getitem__"):
+    if not isinstance(dataset, OurDataset) or dataset._subclass_overrides("__getitem__"):
         return None
     skeleton = select_own(dataset, indices)
     return None if skeleton is None else skeleton.restore(skeleton.samples)

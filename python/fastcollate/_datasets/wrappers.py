@@ -40,7 +40,7 @@ class OurDataset(Dataset[Any]):
     def _row_threads(self) -> RowThreadPool:
         return NO_THREADS
 
-    def _overrides(self, method: str) -> bool:
+    def _subclass_overrides(self, method: str) -> bool:
         """Whether a subclass has its own, such as to add a transform."""
         raise NotImplementedError
 
@@ -54,7 +54,9 @@ def as_ours(dataset: object) -> OurDataset | None:
     if not isinstance(dataset, OurDataset):
         return None
     return (
-        None if dataset._overrides("__getitem__") or dataset._overrides("__getitems__") else dataset
+        None
+        if dataset._subclass_overrides("__getitem__") or dataset._subclass_overrides("__getitems__")
+        else dataset
     )
 
 
