@@ -1,0 +1,8 @@
+#include "counters.h"
+
+namespace stand_in {
+
+Counters counters{};
+Switches switches{};
+
+}  // namespace stand_in
