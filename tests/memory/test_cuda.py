@@ -1,20 +1,106 @@
+"""Pinning, with torch's CUDA build: on a GPU, or on the stand-in in tests/cuda_runtime."""
+
+import functools
+
 import pytest
 import torch
 
-from fastcollate import Collate, DataLoader, stack
-from fastcollate._memory import cuda
-from support import Numbered, intact, loader, modes, rows, run_python
+import fastcollate
+from fastcollate import Collate, DataLoader, Pad, Stack, pad, stack, stats
+from gpu import allow_slower_paths, arrived_intact, empty_caches, keep_stream_busy
+from stand_in import RuntimeCounts, stand_in_only
+from support import MODES, Counts, Numbered, intact, loader, row, rows, run_python
 
 pytestmark = pytest.mark.cuda
 
+MIB = 1 << 20
+NO_ROOM = "no room to pin"
+LOADERS = {
+    "torch-inline": functools.partial(loader, num_workers=0),
+    "torch-processes": loader,
+} | {name: functools.partial(DataLoader, batch_size=4, **mode) for name, mode in MODES.items()}
+COLLATES = {"stack": stack, "pad": pad, "Collate": Collate(), "Stack": Stack(), "Pad": Pad()}
 
-def test_pins_only_once_cuda_is_in_use():
+collates = pytest.mark.parametrize("collate", COLLATES.values(), ids=list(COLLATES))
+
+
+def loaders(*names):
+    names = names or list(LOADERS)
+    return pytest.mark.parametrize("make_loader", [LOADERS[name] for name in names], ids=names)
+
+
+def samples_of(nbytes):
+    """Four, that make a batch of this size."""
+    return rows(width=nbytes // 16)
+
+
+@pytest.fixture(autouse=True)
+def _cuda_in_use():
+    torch.empty(1, device="cuda")
+    empty_caches()
+
+
+@loaders()
+@collates
+@pytest.mark.parametrize("pin_memory", [False, True])
+def test_pinned_exactly_when_the_loader_pins(make_loader, collate, pin_memory):
+    batches = list(make_loader(Numbered(12), collate_fn=collate, pin_memory=pin_memory))
+    assert len(batches) == 3
+    assert all(map(intact, batches))
+    assert {field.is_pinned() for batch in batches for field in batch} == {pin_memory}
+    assert pin_memory or stats()["bytes_pinned"] == 0
+
+
+@collates
+def test_direct_call_does_not_pin(collate):
+    assert not collate(rows()).is_pinned()
+
+
+@loaders("torch-inline", "inline")
+def test_one_loaders_request_to_pin_reaches_no_other_batch(make_loader):
+    pinning = make_loader(Numbered(12), collate_fn=stack, pin_memory=True)
+    for pinned, plain in zip(pinning, make_loader(Numbered(12), collate_fn=stack), strict=True):
+        assert pinned[0].is_pinned()
+        assert not plain[0].is_pinned()
+        assert not stack(rows()).is_pinned()
+
+
+@loaders()
+def test_batch_may_be_edited_after_a_non_blocking_copy(make_loader):
+    copies = []
+    for batch in make_loader(Numbered(12), collate_fn=stack):
+        keep_stream_busy()
+        copies.append([field.to("cuda", non_blocking=True) for field in batch])
+        batch[0].zero_()
+    assert all(map(arrived_intact, copies))
+
+
+@loaders("torch-inline", "inline")
+@collates
+def test_without_workers_a_batch_is_built_in_pinned_memory(make_loader, collate):
+    counted = Counts()
+    for data, _ in make_loader(Numbered(12), collate_fn=collate, pin_memory=True):
+        assert stats()["bytes_pinned"] >= data.nbytes
+    assert (counted.allocated, counted.reused) == (0, 0)
+
+
+@loaders()
+@pytest.mark.parametrize("pin_memory", [False, True])
+def test_collate_that_asks_to_pin_does_so_under_any_loader(make_loader, pin_memory):
+    source = make_loader(Numbered(12), collate_fn=Collate(pin_memory=True), pin_memory=pin_memory)
+    batches = list(source)
+    assert all(map(intact, batches))
+    assert {field.is_pinned() for batch in batches for field in batch} == {True}
+
+
+def test_cuda_is_left_alone_until_pinning_is_asked_for():
     printed = run_python("""
         import torch, fastcollate
-        early = fastcollate.stack([torch.ones(1 << 16)])
-        print(torch.cuda.is_initialized())
-        torch.ones(1, device="cuda")
-        print(early.is_pinned(), fastcollate.stack([torch.ones(1 << 16)]).is_pinned())
+        samples = [torch.ones(1 << 16)] * 2
+        list(fastcollate.DataLoader(samples, 2))
+        fastcollate.stack(samples), fastcollate.stats(), fastcollate.empty_cache()
+        print(torch.cuda.is_initialized(), torch._C._cuda_hasPrimaryContext(0))
+        print(fastcollate.Collate(pin_memory=True)(samples).is_pinned())
     """)
     assert printed.split() == ["False", "False", "True"]
 
@@ -26,46 +112,100 @@ def test_torchs_pin_step_has_nothing_to_do():
 
 def test_gpu_samples_are_stacked_by_torch():
     samples = [sample.cuda() for sample in rows()]
-    assert torch.equal(stack(samples), torch.stack(samples))
+    batch, expected = stack(samples), torch.stack(samples)
+    assert batch.is_cuda
+    assert torch.equal(batch.cpu(), expected.cpu())  # on the stand-in, both are still poison
 
 
-@pytest.mark.parametrize("pin_thread", [False, True])
-@pytest.mark.parametrize("workers", [0, 2])
-@pytest.mark.parametrize("pin_memory", [None, True])
-def test_batch_dropped_right_after_a_copy_on_a_busy_stream(pin_memory, workers, pin_thread):
-    stream, copies = torch.cuda.Stream(), []
-    batches = loader(
-        Numbered(96, width=1 << 18),
-        num_workers=workers,
-        collate_fn=Collate(pin_memory=pin_memory),
-        pin_memory=pin_thread,
-    )
-    with torch.cuda.stream(stream):
-        for batch in batches:
-            assert batch[0].is_pinned() == bool(pin_memory or pin_thread or not workers)
-            torch.cuda._sleep(50_000_000)  # the copy starts long after the batch is dropped
+@loaders("torch-inline", "torch-processes")
+@pytest.mark.parametrize("loader_pins", [False, True])
+@pytest.mark.parametrize("collate_pins", [None, True])
+def test_batch_dropped_right_after_a_copy_on_a_busy_stream(make_loader, loader_pins, collate_pins):
+    collate, copies = Collate(pin_memory=collate_pins), []
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for batch in make_loader(Numbered(), collate_fn=collate, pin_memory=loader_pins):
+            keep_stream_busy()  # the copy starts long after the batch is dropped
             copies.append([field.to("cuda", non_blocking=True) for field in batch])
             del batch
-    stream.synchronize()
-    assert all(intact([field.cpu() for field in copy]) for copy in copies)
+        assert all(map(arrived_intact, copies))
 
 
-@modes()
-def test_loader_delivers_to_a_busy_device(mode):
-    source = DataLoader(Numbered(96, width=1 << 18), 4, device="cuda", **mode)
-    right = []
-    with torch.cuda.stream(torch.cuda.Stream()):
-        for data, labels in source:
-            torch.cuda._sleep(50_000_000)  # the batch is dropped long before it is read
-            right.append((data == torch.arange(1 << 18, device="cuda") + labels[:, None]).all())
-    torch.cuda.synchronize()
-    assert len(right) == 24
-    assert all(right)
+def test_pinned_blocks_are_counted_until_the_cache_is_emptied():
+    collate = Collate(pin_memory=True)
+    kept, dropped = collate(samples_of(MIB)), collate(samples_of(3 * MIB))
+    assert stats()["bytes_pinned"] == 5 * MIB  # torch rounds a block up to a power of two
+    del dropped
+    assert stats()["bytes_pinned"] == 5 * MIB
+    fastcollate.empty_cache()
+    assert stats()["bytes_pinned"] == MIB
+    assert kept.is_pinned()
+    assert torch.equal(kept, torch.stack(samples_of(MIB)))
 
 
-def test_failed_registration_leaves_no_error_behind():
-    stream, memory = cuda.backend.copy_stream(torch.device("cuda")), torch.ones(1 << 20)
-    assert stream.register(memory)
-    assert not stream.register(memory)
-    stream.unregister(memory)
-    assert torch.ones(3, device="cuda").sum().item() == 3
+def test_reused_block_is_counted_once():
+    for _ in range(10):
+        Collate(pin_memory=True)(samples_of(MIB))
+    assert stats()["bytes_pinned"] == MIB
+
+
+def test_others_pinned_memory_is_not_counted():
+    theirs = torch.empty(MIB, pin_memory=True)
+    assert theirs.is_pinned()
+    assert stats()["bytes_pinned"] == 0
+
+
+@stand_in_only
+def test_empty_cache_unlocks_cached_blocks():
+    runtime = RuntimeCounts()
+    Collate(pin_memory=True)(samples_of(MIB))
+    assert runtime.pinned_bytes == MIB
+    fastcollate.empty_cache()
+    assert runtime.pinned_bytes == 0
+
+
+@allow_slower_paths
+def test_batches_past_the_limit_are_pageable_and_counted():
+    fastcollate.configure(memory_limit=4 * MIB)
+    counted, collate, samples = Counts(), Collate(pin_memory=True), samples_of(MIB)
+    held = [collate(samples) for _ in range(6)]
+    assert [batch.is_pinned() for batch in held] == [True] * 4 + [False] * 2
+    assert all(torch.equal(batch, torch.stack(samples)) for batch in held)
+    assert stats()["bytes_pinned"] == 4 * MIB
+    assert counted.fallbacks(NO_ROOM) == 2
+    del held
+    assert collate(samples).is_pinned()
+
+
+@allow_slower_paths
+def test_batch_whose_rounded_block_would_pass_the_limit_is_pageable():
+    fastcollate.configure(memory_limit=6 * MIB)
+    counted = Counts()
+    assert not Collate(pin_memory=True)(samples_of(5 * MIB)).is_pinned()
+    assert stats()["bytes_pinned"] == 0
+    assert counted.fallbacks(NO_ROOM) == 1
+
+
+@allow_slower_paths
+@loaders("torch-inline", "inline")
+def test_past_the_limit_torchs_own_step_pins(make_loader):
+    fastcollate.configure(memory_limit=2 * MIB)
+    counted = Counts()
+    held = list(make_loader(Numbered(24, width=MIB // 16), collate_fn=stack, pin_memory=True))
+    assert all(intact(batch) and batch[0].is_pinned() for batch in held)
+    assert 0 < stats()["bytes_pinned"] <= 2 * MIB
+    assert counted.fallbacks(NO_ROOM) >= 4
+
+
+@stand_in_only
+@allow_slower_paths
+@loaders("inline", "processes", "threads")
+@pytest.mark.parametrize(
+    "pinning", [{"collate_fn": Collate(pin_memory=True)}, {"device": "cuda"}], ids=["pin", "device"]
+)
+def test_growing_batches_leave_no_more_locked_than_the_limit(make_loader, pinning):
+    fastcollate.configure(memory_limit=2 * MIB)
+    runtime = RuntimeCounts()
+    samples = [(row(i, 1 << (13 + i // 4)), i) for i in range(24)]  # batches of 1/8 to 4 MiB
+    for batch in make_loader(samples, **pinning):
+        assert intact([field.cpu() for field in batch])
+        assert runtime.pinned_bytes <= stats()["bytes_pinned"] <= 2 * MIB
