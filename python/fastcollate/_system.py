@@ -1,14 +1,15 @@
-"""What the machine, the container and the launcher leave to this process."""
+"""What the machine and the container leave to this process."""
 
 import os
+import re
+import sys
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
 PROC = Path("/proc")
 CGROUP = Path("/sys/fs/cgroup")
 
-# Set by torchrun, Open MPI and MPICH. Slurm gives each task its own share already.
-_LOCAL_RANK_COUNTS = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
+_UNLIMITED = 1 << 62  # version 1 writes a number this large for no limit
 _ASSUMED_MEMORY = 8 << 30  # where the system does not say
 
 
@@ -47,16 +48,17 @@ def _memory_limits() -> Iterator[tuple[Path, int]]:
             yield group, limit
 
 
-def local_ranks() -> int:
-    """How many training processes share this machine."""
-    counts = (os.environ.get(name, "") for name in _LOCAL_RANK_COUNTS)
-    return next((int(count) for count in counts if count.isdigit() and int(count) > 0), 1)
+def cpuset_size() -> int:
+    """The CPUs of the machine or the container, whatever this process has been bound to."""
+    for group in _cgroups("cpuset"):
+        listed = read(group / "cpuset.cpus.effective") or read(group / "cpuset.effective_cpus")
+        if ranges := re.findall(r"(\d+)(?:-(\d+))?", listed):
+            return sum(int(last or first) - int(first) + 1 for first, last in ranges)
+    return os.cpu_count() or 1
 
 
-def cpu_count() -> int:
-    """The CPUs that the affinity mask and the cgroup quota allow."""
-    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    counts = [count or 1]
+def cpu_quota() -> int:
+    counts = [sys.maxsize]
     for group in _cgroups("cpu"):
         quota, period = read(group / "cpu.max").split() or (
             read(group / "cpu.cfs_quota_us"),
@@ -65,6 +67,22 @@ def cpu_count() -> int:
         if quota.isdigit() and period.isdigit():
             counts.append(-(-int(quota) // int(period)))
     return min(counts)
+
+
+def cpu_count() -> int:
+    """The CPUs that the affinity mask and the cgroup quota allow."""
+    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(count or 1, cpu_quota())
+
+
+def address_space_left() -> int:
+    """Bytes that this process may still map under ``ulimit -v`` and ``ulimit -d``."""
+    limits, used = read(PROC / "self/limits"), read_table(PROC / "self/status")
+    left = sys.maxsize
+    for name, counter in (("address space", "VmSize"), ("data size", "VmData")):
+        if found := re.search(rf"^Max {name} +(\d+)", limits, re.MULTILINE):
+            left = min(left, int(found[1]) - (used.get(counter, 0) << 10))
+    return max(0, left)
 
 
 def total_memory() -> int:
@@ -88,7 +106,19 @@ def available_memory(*, with_swap: bool = False) -> int | None:
         for kind in ("active_file", "inactive_file", "slab_reclaimable"):
             used -= usage.get(f"total_{kind}", usage.get(kind, 0))
         room = min(room, limit - used)
-    return room + (info.get("SwapFree", 0) << 10 if with_swap else 0)
+    return room + (_swap_left(info.get("SwapFree", 0) << 10) if with_swap else 0)
+
+
+def _swap_left(free: int) -> int:
+    for group in _cgroups("memory"):
+        if (limit := _read_number(group / "memory.swap.max")) is not None:
+            free = min(free, limit - (_read_number(group / "memory.swap.current") or 0))
+        elif (limit := _read_number(group / "memory.memsw.limit_in_bytes")) is not None:
+            # Version 1 limits memory and swap together.
+            names = "limit_in_bytes", "usage_in_bytes", "memsw.usage_in_bytes"
+            most, used, both = (_read_number(group / f"memory.{name}") or 0 for name in names)
+            free = min(free, (limit - most) - (both - used)) if limit < _UNLIMITED else free
+    return max(0, free)
 
 
 def has_room(nbytes: int) -> bool:

@@ -51,6 +51,7 @@ def machine(monkeypatch):
     monkeypatch.setattr(trial, "run", model.run)
     monkeypatch.setattr(LoaderUnderTest, "measure", model.cost)
     monkeypatch.setattr(_system, "cpu_count", lambda: model.cpus)
+    monkeypatch.setattr(_system, "cpuset_size", lambda: model.cpus)
     return model
 
 

@@ -2,8 +2,8 @@
 
 import multiprocessing
 
+from .. import _ranks
 from .._loader.config import LoaderConfig
-from .._memory import settings
 from .isolation import random_state_kept
 from .one_shot import why_untouchable
 from .search import Search
@@ -23,7 +23,7 @@ def choose_worker_count(config: LoaderConfig) -> int:
     least = int(any(given) or config.persistent_workers or config.split_batches)
     if multiprocessing.current_process().daemon:  # which may have no children
         return least
-    untried = 1 if config.is_iterable else min(_UNTRIED, settings.rank_cpus())
+    untried = 1 if config.is_iterable else min(_UNTRIED, _ranks.rank_cpus())
     if why_untouchable(config):
         return least if config.is_iterable else untried
     with random_state_kept():

@@ -6,9 +6,8 @@ import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from .. import _system
+from .. import _ranks, _system
 from .._errors import EmptyBatchError
-from .._memory import settings as budgets
 from . import trial
 from .trial import Settings, Timing
 from .under_test import LoaderUnderTest
@@ -56,7 +55,7 @@ class Search:
         # The longest that a trial measures.
         self._slice = (tested.deadline - time.perf_counter()) / 12
         room = _system.available_memory() or _system.total_memory()
-        self._limit = room // 2 // _system.local_ranks() if memory_limit is None else memory_limit
+        self._limit = room // 2 // _ranks.local_ranks() if memory_limit is None else memory_limit
         self._methods, self._persistence, self._prefetch = methods, persistence, prefetch
         self._least, self._announce = least_workers, announce
         self._timings: dict[Settings, list[Timing]] = {}
@@ -72,7 +71,7 @@ class Search:
     def most_workers(self) -> int:
         if not self.shards:
             return 1
-        cpus = budgets.rank_cpus()
+        cpus = _ranks.rank_cpus()
         if self.cost.busy < _WAITS:
             cpus = math.ceil(cpus / max(self.cost.busy, 1 / _MOST_PER_CPU))
         batches = None if self.tested.config.split_batches else self.tested.batches
