@@ -1,7 +1,7 @@
 """Pickles single items and samples in a worker, at once and with a known size.
 
 Torch gives each tensor that it sends a shared-memory file and a descriptor. Here small arrays go by
-value, and the large ones of a message share one recycled slab.
+value, and each large one in a recycled slab of its own, so that keeping it keeps nothing else.
 """
 
 import io
@@ -16,17 +16,16 @@ from .. import _core
 from .._memory import placement
 from . import tensors
 
-_ALIGNMENT = 64
 _HANDLE_WEIGHT = 16 << 10  # what a descriptor counts for, so that few are on their way at once
 
 
-class _WithSlab(NamedTuple):
+class _WithSlabs(NamedTuple):
     data: bytes
-    slab: torch.Tensor
-    spans: list[tuple[int, int]]
+    parts: list[torch.Tensor | slice]  # for each array apart: its slab, or its place in `common`
+    common: torch.Tensor  # whose arrays are copied out on arrival
 
 
-Packed = bytes | _WithSlab
+Packed = bytes | _WithSlabs
 
 
 class _Pickler(pickle.Pickler):
@@ -65,7 +64,7 @@ class Packer:
     """For one thread of a worker.
 
     Args:
-        least_apart: Arrays of this many bytes go to the slab.
+        least_apart: Arrays of this many bytes go by way of a slab.
         spares_batches: Tensors that a collate function made travel as usual, with no copy.
     """
 
@@ -84,8 +83,7 @@ class Packer:
             weight = len(data) + pickler.weight
             if not self._apart:
                 return data, weight
-            packed = _with_slab(data, self._apart)
-            return packed, weight + packed.slab.nbytes
+            return _with_slabs(data, self._apart), weight + sum(map(len, self._apart))
         finally:
             pickler.clear_memo()
             pickler.weight = 0
@@ -94,20 +92,26 @@ class Packer:
             self._apart.clear()
 
 
-def _with_slab(data: bytes, buffers: list[memoryview]) -> _WithSlab:
-    spans, end = [], 0
-    for buffer in buffers:
-        start = -(-end // _ALIGNMENT) * _ALIGNMENT
-        spans.append((start, end := start + buffer.nbytes))
-    target = placement.choose()
-    slab = _core.Rows(end, (), torch.uint8, target).tensor
-    for buffer, (start, end) in zip(buffers, spans, strict=True):
-        _core.stack_arrays((np.frombuffer(buffer, np.uint8),), target, slab[None, start:end])
-    return _WithSlab(data, slab, spans)
+def _with_slabs(data: bytes, buffers: list[memoryview]) -> _WithSlabs:
+    # Never pinned on arrival: torch would not track copies from the arrays that are made of them.
+    target = placement.choose(pin_memory=False)
+    arrays = [np.frombuffer(buffer, np.uint8) for buffer in buffers]
+    parts: list[torch.Tensor | slice] = []
+    small, end = [np.empty(0, np.uint8)], 0
+    for array in arrays:
+        if len(array) >= _core.SMALL_BYTES:
+            parts.append(_core.copy_array(array, target))
+        else:
+            small.append(array)
+            parts.append(slice(end, end := end + len(array)))
+    sources = _core.read_sources(tuple(small))
+    assert sources is not None
+    return _WithSlabs(data, parts, sources.concat(target, torch.uint8))
 
 
 def unpack(packed: Packed) -> Any:
     if isinstance(packed, bytes):
         return pickle.loads(packed)
-    memory = packed.slab.numpy()
-    return pickle.loads(packed.data, buffers=[memory[start:end] for start, end in packed.spans])
+    common = packed.common.numpy()
+    buffers = (common[p].copy() if isinstance(p, slice) else p.numpy() for p in packed.parts)
+    return pickle.loads(packed.data, buffers=buffers)
