@@ -13,8 +13,7 @@ import fastcollate
 from fastcollate import _core
 from fastcollate._compat import tensors
 from fastcollate._datasets import early_copy
-from fastcollate._memory import cuda, fallbacks, pinning
-from support import FakeCuda
+from fastcollate._memory import fallbacks, pinning
 
 settings.register_profile(
     "seeded",
@@ -45,9 +44,7 @@ def _short_collections():
 
 
 @pytest.fixture(autouse=True)
-def _fresh_pool(request, monkeypatch):
-    if "cuda" not in request.keywords:  # an earlier test may have initialised CUDA
-        monkeypatch.setattr(cuda, "backend", FakeCuda(available=False))
+def _fresh_pool(monkeypatch):
     monkeypatch.setattr(pinning, "_warned", False)
     monkeypatch.setattr(fallbacks, "_counts", Counter())
     monkeypatch.setattr(early_copy, "LEAST_ROW_BYTES", 1)  # so that small tests fill in place
@@ -58,13 +55,6 @@ def _fresh_pool(request, monkeypatch):
     fastcollate.empty_cache()
     yield
     fastcollate.configure()
-
-
-@pytest.fixture
-def fake_cuda(monkeypatch):
-    backend = FakeCuda(available=True)
-    monkeypatch.setattr(cuda, "backend", backend)
-    return backend
 
 
 @pytest.fixture(params=_core.supported_kernels())

@@ -17,19 +17,31 @@ namespace {
 using namespace py::literals;
 
 // A Ticket, and the range within its slab.
-using Message = std::tuple<int64_t, int, uint64_t, uint64_t, uint64_t, size_t, size_t, size_t>;
+using Message =
+    std::tuple<int64_t, int, uint64_t, uint64_t, uint64_t, size_t, size_t, size_t, size_t, size_t>;
 
 Message message_for(const Ticket& ticket, size_t offset, size_t bytes) {
-  const auto& [file, token, generation, capacity] = ticket;
-  return {file.pid, file.fd, file.inode, token, generation, capacity, offset, bytes};
+  const auto& [file, token, generation, capacity, slabs, index] = ticket;
+  return {file.pid, file.fd, file.inode, token, generation, capacity, slabs, index, offset, bytes};
+}
+
+// In Python, as pin_memory is given: None for Pinning::kWithLoader.
+using PinFlag = std::optional<bool>;
+
+PinFlag to_flag(Pinning pinning) {
+  return pinning == Pinning::kWithLoader ? PinFlag() : pinning == Pinning::kAlways;
+}
+
+Pinning from_flag(PinFlag flag) {
+  return !flag ? Pinning::kWithLoader : *flag ? Pinning::kAlways : Pinning::kNever;
 }
 
 py::object depart(uintptr_t address, size_t bytes) {
   const char* data = reinterpret_cast<const char*>(address);
   const auto [way, pin, ticket, offset] = Block::depart(data, bytes);
   if (way == Departure::kNotOurs) return py::none();
-  if (way == Departure::kByValue) return py::make_tuple(py::bytes(data, bytes), pin);
-  return py::make_tuple(message_for(ticket, offset, bytes), pin);
+  if (way == Departure::kByValue) return py::make_tuple(py::bytes(data, bytes), to_flag(pin));
+  return py::make_tuple(message_for(ticket, offset, bytes), to_flag(pin));
 }
 
 // A ticket for the tensor's storage, if that lies in a slab of this process.
@@ -45,18 +57,20 @@ void recall(py::handle tensor) {
   if (Slab* slab = block ? block->own_slab() : nullptr) slab->recall();
 }
 
-std::optional<MappedSlab> slab_of(py::handle tensor) {
+// The tensor's file, if that has only one slab. Valid while the tensor is.
+const SlabFileView* slab_of(py::handle tensor) {
   const std::shared_ptr<Block> block = block_of(tensor);
-  return block ? block->slab() : std::nullopt;
+  const SlabFileView* file = block ? block->slab_file() : nullptr;
+  return file && file->slabs == 1 ? file : nullptr;
 }
 
 // The name of the slab that the tensor lies in, and the tensor's offset there. None also for a slab
 // that will not be used again.
 py::object find_slab(py::handle tensor) {
   const auto slab = slab_of(tensor);
-  if (!slab || slab->header().retired) return py::none();
+  if (!slab || slab->header(0).retired) return py::none();
   const auto address = tensor.attr("data_ptr")().cast<uintptr_t>();
-  return py::make_tuple(py::make_tuple(slab->file.pid, slab->header().token),
+  return py::make_tuple(py::make_tuple(slab->address.pid, slab->header().token),
                         address - reinterpret_cast<uintptr_t>(slab->data));
 }
 
@@ -75,11 +89,12 @@ void bind_alias(py::module_& module) {
 }
 
 py::object receive(const Message& message) {
-  const auto& [pid, fd, inode, token, generation, capacity, start, size] = message;
-  const Ticket ticket{{pid, fd, inode}, token, generation, capacity};
+  const auto& [pid, fd, inode, token, generation, capacity, slabs, index, start, size] = message;
+  const Ticket ticket{{pid, fd, inode}, token, generation, capacity, slabs, index};
   const size_t offset = start, bytes = size;
   std::unique_ptr<Block> block;
   without_gil([&] { block = Block::receive(ticket, offset, bytes); });
+  start_tending();
   return wrap(std::move(block), integer_dtype(1), {static_cast<int64_t>(bytes)}, true);
 }
 
@@ -91,6 +106,13 @@ py::object from_bytes(const py::bytes& object, const Target& target) {
   plan.add_bytes(bytes.data(), 0, bytes.size());
   fill(output, plan, target);
   return output.tensor;
+}
+
+// Reused, allocated and unkept, in both pools. Its cost does not grow with them.
+std::tuple<uint64_t, uint64_t, uint64_t> pool_counts() {
+  const PoolStats a = pool_for(Place::kPrivate).stats(false),
+                  b = pool_for(Place::kShared).stats(false);
+  return {a.reused + b.reused, a.allocated + b.allocated, a.unkept + b.unkept};
 }
 
 py::dict pool_stats(bool shared) {
@@ -110,13 +132,12 @@ py::dict mapping_stats() {
 
 void bind_memory(py::module_& module) {
   py::class_<Target>(module, "Target")
-      .def(py::init([](int threads, bool shared, bool pin_on_arrival, py::object allocate) {
-             return Target{shared ? Place::kShared : Place::kPrivate, threads, pin_on_arrival,
-                           std::move(allocate)};
+      .def(py::init([](int threads, bool shared, PinFlag pin_on_arrival, py::object allocate) {
+             return Target{shared ? Place::kShared : Place::kPrivate, threads,
+                           from_flag(pin_on_arrival), std::move(allocate)};
            }),
            "threads"_a, "shared"_a = false, "pin_on_arrival"_a = false, "allocate"_a = py::none())
       .def_readonly("threads", &Target::threads)
-      .def_readonly("pin_on_arrival", &Target::pin_on_arrival)
       .def_readonly("allocate", &Target::allocate)
       .def_property_readonly("ordinary", [](const Target& target) {  // neither shared nor pinned
         return target.place == Place::kPrivate && target.allocate.is_none();
@@ -124,6 +145,17 @@ void bind_memory(py::module_& module) {
 
   module.attr("SMALL_BYTES") = kSmallBytes;
   module.def("set_memory_limit", &set_memory_limit);
+  module.def("make_room", [](size_t bytes) {
+    bool room = false;
+    without_gil([&] { room = make_room(bytes); });
+    return room;
+  });
+  module.def("count_outside", [](int64_t bytes) {  // memory that is not in the pools, more or less
+    bytes < 0 ? rank_ledger().remove(static_cast<size_t>(-bytes))
+              : rank_ledger().add(static_cast<size_t>(bytes));
+  });
+  module.def("pool_counts", &pool_counts);
+  module.def("mapped_files", [] { return slab_mappings().file_count(); });
   module.def("free_idle_memory", [] { without_gil(free_idle_memory); });
   module.def("forget_dead_workers", [] { without_gil([] { slab_mappings().forget_dead(); }); });
   module.def("pool_stats", &pool_stats);

@@ -95,6 +95,7 @@ std::unique_ptr<Block> acquire(const Target& target, size_t bytes) {
     if (!has_room()) throw std::bad_alloc();
   }
   without_gil([&] { block = Block::allocate(bytes, target.place, target.threads); });
+  start_tending();
   return block;
 }
 

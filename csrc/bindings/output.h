@@ -15,7 +15,7 @@ namespace fastcollate {
 struct Target {
   Place place;
   int threads;
-  bool pin_on_arrival;
+  Pinning pin_on_arrival;
   py::object allocate;  // None, or (shape, dtype) -> a contiguous tensor, or None for `place`
 };
 

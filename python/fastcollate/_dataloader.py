@@ -14,8 +14,8 @@ from ._compat import loaders
 from ._eager import eager
 from ._errors import ArgumentError, ArgumentTypeError, integer_argument
 from ._loader.config import LoaderConfig, LoaderExtras
-from ._loader.iterator import Iterator, StartupStats, with_pinning
-from ._memory import cuda
+from ._loader.iterator import Iterator, StartupStats
+from ._memory import accelerator
 from ._tuning.auto import choose_worker_count
 
 _Sample_co = TypeVar("_Sample_co", covariant=True)
@@ -139,7 +139,7 @@ class DataLoader(torch_data.DataLoader[_Sample_co], LoaderExtras):
         config = LoaderConfig.of(self, num_workers=self.num_workers)
         length = loaders.reported_length(self)
         if not config.num_workers and config.device is None and length is None:
-            return iter(with_pinning(config).torch_loader())
+            return iter(config.torch_loader())
         self._warn_of_startup()
         return Iterator(config.replace(prefetch_factor=config.depth), self._startup_stats, length)
 
@@ -168,7 +168,7 @@ def _device_argument(device: Any) -> torch.device:
         raise ArgumentTypeError(f"device: expected a device or its name, got {device!r}") from None
     except RuntimeError as error:
         raise ArgumentError(f"device: {error}") from None
-    if chosen.type == "cuda" and not cuda.backend.available():
+    if chosen.type == "cuda" and not accelerator.has_cuda():
         raise ArgumentError(f"device: {chosen} was asked for, but CUDA is not available")
     return chosen
 

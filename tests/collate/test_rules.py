@@ -201,10 +201,11 @@ def test_field_that_needs_no_rule_is_still_copied_once():
 
 
 @pytest.mark.parametrize("workers", [0, 1])
-def test_every_output_is_pinned(fake_cuda, workers):
+@pytest.mark.cuda
+def test_every_output_is_pinned(workers):
     rules = {0: Pad(with_mask=True), 1: Concat(with_offsets=True), 2: Stack(dtype=torch.float16)}
     collate = Collate(rules, pin_memory=True)
     ((padded, packed, stacked),) = loader(
         [[row(0)] * 3] * 4, num_workers=workers, collate_fn=collate
     )
-    assert all(map(fake_cuda.is_pinned, [*padded, *packed, stacked]))
+    assert all(map(torch.Tensor.is_pinned, [*padded, *packed, stacked]))

@@ -101,7 +101,7 @@ class Asking:
         return 1
 
     def __getitems__(self, indices):
-        return fetching.receiving_collate_fn(self) is bool
+        return fetching.receiving_collate_fn(self) == (bool, False)
 
 
 @pytest.mark.parametrize("workers", [0, 1])
@@ -143,6 +143,24 @@ def test_loaders_state():
     assert loaders.index_sampler(source) is source.batch_sampler
     assert list(loaders.stock_loader(Counting(), [[0, 0]] * 9, True, collate_fn=sum)) == [1, 2]
     assert list(loaders.stock_loader("abc", [2, 0], False, collate_fn=str.upper)) == ["C", "A"]
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("pin_memory", [False, True])
+def test_collate_function_and_receiving_thread_can_tell_that_the_loader_pins(pin_memory):
+    def collate(samples):
+        return Arrival() if stock.get_worker_info() else fetching.loader_pins()
+
+    for workers in (0, 1):
+        source = stock.DataLoader(
+            [1], collate_fn=collate, pin_memory=pin_memory, num_workers=workers
+        )
+        assert list(source) == [pin_memory]
+
+
+class Arrival:
+    def __reduce__(self):
+        return fetching.on_pin_thread, ()
 
 
 def test_pin_step_calls_a_batchs_own_method():

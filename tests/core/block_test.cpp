@@ -37,7 +37,7 @@ Departure::Way way_of(const Owned& block, size_t bytes = kSize) {
 }
 
 struct NoLeaks {
-  NoLeaks() { set_memory_limit(size_t{1} << 30); }
+  NoLeaks() { set_memory_limit(size_t{1} << 30, size_t{1} << 30, 0); }
   ~NoLeaks() {
     free_idle_memory();
     CHECK(pool_for(Place::kPrivate).stats().buffers == 0);
@@ -81,9 +81,9 @@ TEST_CASE_FIXTURE(NoLeaks, "a block travels by value only once") {
 
 TEST_CASE_FIXTURE(NoLeaks, "only a block's first departure asks for pinning") {
   const Owned block = filled(1, Place::kShared, 8);
-  block->pin_on_arrival = true;
-  CHECK(Block::depart(block->data(), 8).pin);
-  CHECK_FALSE(Block::depart(block->data(), 8).pin);
+  block->pin_on_arrival = Pinning::kAlways;
+  CHECK(Block::depart(block->data(), 8).pin == Pinning::kAlways);
+  CHECK(Block::depart(block->data(), 8).pin == Pinning::kNever);
 }
 
 TEST_CASE_FIXTURE(NoLeaks, "a range outside the slab is refused") {
@@ -136,7 +136,7 @@ TEST_CASE_FIXTURE(NoLeaks, "slabs leave half the descriptors and then travel by 
   Forked child([] {
     const rlimit limit{64, 64};
     if (setrlimit(RLIMIT_NOFILE, &limit) != 0) return false;
-    set_memory_limit(SIZE_MAX);
+    set_memory_limit(SIZE_MAX / 2, SIZE_MAX / 2, 0);
     std::vector<Owned> held;
     for (int i = 0; i < 80; ++i) held.push_back(filled(1, Place::kShared));
     const PoolStats slabs = pool_for(Place::kShared).stats();

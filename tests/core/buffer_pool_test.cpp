@@ -36,6 +36,7 @@ class FakeBuffer final : public Buffer {
   }
   void retire() override { retired_ = true; }
   bool on_reuse() override { return true; }
+  size_t descriptors() const override { return 1; }
 
   bool retired_ = false;
 };
@@ -68,7 +69,7 @@ struct FakePool {
     pool.after_fork_in_parent();
   }
 
-  BufferPool pool{FakeBuffer::make};
+  LonePool pool{FakeBuffer::make};
 };
 
 TEST_CASE_FIXTURE(FakePool, "a buffer is reused only after its lease has ended") {
@@ -101,11 +102,11 @@ TEST_CASE_FIXTURE(FakePool, "a new buffer is whole pages and wastes at most a si
   }
 }
 
-TEST_CASE_FIXTURE(FakePool, "a buffer serves requests from half its size to all of it") {
+TEST_CASE_FIXTURE(FakePool, "a buffer serves requests from over half its size to all of it") {
   leave_idle({kSize});
   CHECK_FALSE(pool.reuse(kSize + 1));
-  CHECK_FALSE(pool.reuse(kSize / 2 - 1));
-  CHECK(pool.reuse(kSize / 2));
+  CHECK_FALSE(pool.reuse(kSize / 2));
+  CHECK(pool.reuse(kSize / 2 + platform::page_size()));
   CHECK(pool.reuse(kSize));
 }
 
@@ -116,17 +117,29 @@ TEST_CASE_FIXTURE(FakePool, "the smallest buffer that fits is chosen") {
 
 TEST_CASE_FIXTURE(FakePool, "buffers that no longer fit the work are freed") {
   leave_idle({8 * kSize});
-  for (int i = 0; i < 10; ++i) take();
+  for (int i = 0; i < 4; ++i) take();
   CHECK(FakeBuffer::alive == 2);
   for (int i = 0; i < 100; ++i) take();
   CHECK(FakeBuffer::alive == 1);
 }
 
-TEST_CASE_FIXTURE(FakePool, "surplus buffers last longer but are freed too") {
-  leave_idle({kSize, kSize, kSize});
-  for (int i = 0; i < 200; ++i) take();
+TEST_CASE_FIXTURE(FakePool, "buffers that the recent work needed last longer but are freed too") {
+  {
+    const Lease leases[] = {take(), take(), take()};
+  }
+  for (int i = 0; i < 100; ++i) take();
   CHECK(FakeBuffer::alive == 3);
   for (int i = 0; i < 2000; ++i) take();
+  CHECK(FakeBuffer::alive == 1);
+}
+
+TEST_CASE_FIXTURE(FakePool, "idle buffers are freed by age without any request") {
+  const Lease lease = take();
+  leave_away().busy = false;
+  leave_idle({4 * kSize});
+  CHECK(pool.tend(Clock::now()));
+  CHECK(FakeBuffer::alive == 3);
+  pool.tend(Clock::now() + 2 * BufferPool::kLongestIdle);
   CHECK(FakeBuffer::alive == 1);
 }
 
@@ -139,7 +152,7 @@ TEST_CASE_FIXTURE(FakePool, "a batch of very many fields keeps all its buffers")
 }
 
 TEST_CASE_FIXTURE(FakePool, "growing requests leave no trail of buffers") {
-  for (size_t bytes = kSize; bytes < 20 * kSize; bytes += kSize / 2) take(bytes);
+  for (size_t bytes = kSize; bytes < 20 * kSize; bytes += kSize / 4) take(bytes);
   CHECK(FakeBuffer::alive == 1);
 }
 
@@ -208,6 +221,8 @@ TEST_CASE_FIXTURE(FakePool, "a forked child starts with an empty pool and its wh
   leave_away();
   leave_idle({kSize});
   pool.before_fork();
+  pool.ledger.before_fork();
+  pool.ledger.after_fork_in_child();
   pool.after_fork_in_child();
   CHECK(FakeBuffer::alive == 1);
   CHECK(pool.stats().allocated == 0);
@@ -221,7 +236,7 @@ TEST_CASE_FIXTURE(FakePool, "a forked child starts with an empty pool and its wh
 }
 
 TEST_CASE("private buffers are aligned and writable to their last byte") {
-  BufferPool pool(make_private_buffer);
+  LonePool pool(make_private_buffer);
   for (const size_t bytes : {kSize + 1, platform::kHugePage, 2 * platform::kHugePage + 1}) {
     const Lease lease = take_from(pool, bytes);
     const size_t alignment = bytes < platform::kHugePage ? 64 : platform::kHugePage;
@@ -231,7 +246,7 @@ TEST_CASE("private buffers are aligned and writable to their last byte") {
 }
 
 TEST_CASE("a forked child spares what has been mapped where an idle buffer was") {
-  BufferPool pool(make_private_buffer);
+  LonePool pool(make_private_buffer);
   char* data = take_from(pool, platform::kHugePage)->data();
   pool.before_fork();
   Forked child([&] {
@@ -244,7 +259,7 @@ TEST_CASE("a forked child spares what has been mapped where an idle buffer was")
 }
 
 TEST_CASE("threads never share a buffer") {
-  BufferPool pool(make_private_buffer);
+  LonePool pool(make_private_buffer);
   pool.set_limits(6 * 16384, SIZE_MAX);
   constexpr int kThreads = 4, kRounds = 500;
   on_threads(kThreads, [&](int thread) {

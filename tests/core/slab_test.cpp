@@ -39,13 +39,22 @@ struct Link {
     consumer.after_fork_in_parent();
   }
 
-  BufferPool worker{Slab::make};
-  SlabMappings consumer;
+  // Enough that the next slabs share files.
+  std::vector<Lease> many() {
+    std::vector<Lease> leases;
+    for (int i = 0; i < 32; ++i) leases.push_back(filled(0));
+    return leases;
+  }
+
+  SlabAllocator slabs;
+  LonePool worker{[this](size_t bytes, int threads) { return slabs.make(bytes, threads); }};
+  RankLedger ledger;
+  SlabMappings consumer{ledger};
 };
 
 TEST_CASE("a new shared file has all its pages and is closed on exec") {
   platform::FileAddress file;
-  char* data = platform::create_shared(kSize, file);
+  char* data = platform::create_shared(kSize, file, "test");
   struct stat status{};
   REQUIRE(fstat(file.fd, &status) == 0);
   CHECK(static_cast<size_t>(status.st_blocks) * 512 >= kSize);
@@ -92,14 +101,48 @@ TEST_CASE_FIXTURE(Link, "a recalled slab is let go, and its holder can still wri
 
 TEST_CASE_FIXTURE(Link, "an alias shows each batch at its own address, and outlives the slab") {
   Lease lease = filled(1);
-  const Alias alias(static_cast<Slab&>(*lease).mapped());
+  const Alias alias(static_cast<Slab&>(*lease).file());
   CHECK(alias.data() != lease->data());
   lease.reset();
   filled(2);
   CHECK_FALSE(alias.finished());
+  CHECK(holds_only(alias.data(), kSize, 2));
   worker.free_idle();
   CHECK(alias.finished());
-  CHECK(holds_only(alias.data(), kSize, 2));
+  CHECK(is_mapped(alias.data()));
+}
+
+TEST_CASE_FIXTURE(Link, "slabs that share a file give their pages back one by one") {
+  const std::vector<Lease> others = many();
+  worker.set_limits(0, 0);
+  Lease leases[] = {filled(1), filled(2), filled(3)};
+  Receipt first = consumer.receive(send(leases[0])), second = consumer.receive(send(leases[1]));
+  const Receipt third = consumer.receive(send(leases[2]));
+  for (Lease& lease : leases) lease.reset();
+  REQUIRE(first->mapping == third->mapping);
+  worker.free_idle();
+  const char *dropped = first->data, *inherited = second->data;
+  CHECK(holds_only(dropped, kSize, 1));
+  first.reset();
+  fork_consumer();
+  second.reset();
+  CHECK(holds_only(dropped, kSize, 0));
+  CHECK(holds_only(inherited, kSize, 2));
+  CHECK(holds_only(third->data, kSize, 3));
+}
+
+TEST_CASE_FIXTURE(Link, "a worker finds the rank's ledger in a slab that has been received") {
+  ledger.set_limit(3 * kSize, 3 * kSize, RankLedger::kOwnProcess);
+  ledger.add(2 * kSize);
+  worker.ledger.set_limit(3 * kSize, 3 * kSize, 1);
+  const Ticket ticket = send(filled(1));
+  CHECK(worker.ledger.has_room(kSize));
+  consumer.receive(ticket);
+  REQUIRE(reusable());
+  CHECK_FALSE(worker.ledger.has_room(kSize));
+  CHECK_FALSE(ledger.has_room(kSize));
+  ledger.remove(kSize);
+  CHECK(worker.ledger.has_room(kSize));
 }
 
 TEST_CASE_FIXTURE(Link, "a ticket is good only once") {

@@ -12,6 +12,7 @@
 #include <thread>
 #include <vector>
 
+#include "core/memory/buffer_pool.h"
 #include "core/platform/platform.h"
 
 #if defined(__SANITIZE_THREAD__)
@@ -29,6 +30,20 @@ inline constexpr bool kThreadSanitizer = true;
 #else
 inline constexpr bool kThreadSanitizer = false;
 #endif
+
+// A pool with a ledger of its own.
+struct OwnLedger {
+  RankLedger ledger;
+};
+struct LonePool : OwnLedger, BufferPool {
+  explicit LonePool(Factory factory) : BufferPool(std::move(factory), ledger) {}
+
+  void set_limits(size_t bytes, size_t descriptors) {
+    ledger.set_limit(bytes, bytes, RankLedger::kOwnProcess);
+    set_descriptor_limit(descriptors);
+    make_room(0);
+  }
+};
 
 // Runs `body(0)` to `body(count - 1)`, each on a thread of its own.
 inline void on_threads(int count, const std::function<void(int)>& body) {

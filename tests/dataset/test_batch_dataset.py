@@ -305,13 +305,13 @@ def test_needs_a_map_style_dataset(dataset):
         BatchDataset(dataset)
 
 
-@pytest.mark.parametrize(("workers", "in_use"), [(0, False), (0, True), (2, False)])
-def test_pinned_when_the_collate_function_says_so(fake_cuda, workers, in_use):
-    fake_cuda.in_use = in_use
+@pytest.mark.cuda
+@pytest.mark.parametrize("workers", [0, 2])
+def test_pinned_when_the_collate_function_says_so(workers):
     collate = Collate(pin_memory=True)
     for batch in loader(BatchDataset(Numbered(16)), num_workers=workers, collate_fn=collate):
         assert intact(batch)
-        assert all(map(fake_cuda.is_pinned, batch))
+        assert all(map(torch.Tensor.is_pinned, batch))
     assert workers or fastcollate.stats()["buffers"] == 0
 
 

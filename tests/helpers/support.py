@@ -14,12 +14,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
 import fastcollate
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs fork, memfd and /proc")
+# As a string, so that importing this does not initialise CUDA.
+without_accelerator = pytest.mark.skipif("torch.cuda.is_available()", reason="has a GPU")
 
 
 def raw_bytes(tensor):
@@ -241,41 +242,3 @@ def run_python(code, **environment):
     assert done.returncode == 0, done.stderr
     assert "Traceback" not in done.stderr, done.stderr
     return done.stdout.strip()
-
-
-class FakeCuda:
-    """Stands in for the CUDA seam, and fails if a worker reaches it."""
-
-    def __init__(self, available):
-        self.present = available
-        self.in_use = False
-        self.exhausted = False
-
-    def available(self):
-        assert get_worker_info() is None
-        return self.present
-
-    def initialized(self):
-        assert get_worker_info() is None
-        return self.in_use
-
-    def empty_pinned(self, shape, dtype):
-        assert get_worker_info() is None
-        if self.exhausted:
-            raise RuntimeError("out of pinned memory")
-        tensor = torch.empty(shape, dtype=dtype)
-        tensor.untyped_storage().fake_pinned = True
-        return tensor
-
-    def pinned(self, batch):
-        return tree_map_only(torch.Tensor, self._pinned, batch)
-
-    def _pinned(self, tensor):
-        if self.is_pinned(tensor):
-            return tensor
-        return self.empty_pinned(tensor.shape, tensor.dtype).copy_(tensor)
-
-    @staticmethod
-    def is_pinned(tensor):
-        """Only for the very storage that was handed out, not for another around its memory."""
-        return hasattr(tensor.untyped_storage(), "fake_pinned")

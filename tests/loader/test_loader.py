@@ -27,6 +27,7 @@ from support import (
     modes,
     row,
     stock_arguments,
+    without_accelerator,
 )
 
 Pair = collections.namedtuple("Pair", "array name")
@@ -189,14 +190,6 @@ def test_out_of_order_does_not_wait_for_a_slow_sample(mode):
     assert sorted(order) == list(range(50))
 
 
-@modes("inline", "threads", "split", "split-threads")
-@pytest.mark.filterwarnings("ignore:.*pin_memory.*accelerator")
-def test_pin_memory(mode, fake_cuda):
-    batches = list(DataLoader(Numbered(24), 8, pin_memory=True, **mode))
-    assert all(map(intact, batches))
-    assert all(fake_cuda.is_pinned(field) for batch in batches for field in batch)
-
-
 @modes()
 def test_other_devices_get_a_plain_copy(mode):
     batch = next(iter(DataLoader(Nested(), 4, device="meta", **mode)))
@@ -225,7 +218,7 @@ def test_loader_can_be_copied(duplicate):
         (MODES["split"] | {"batch_size": None}, "batches to split"),
         (MODES["threads"] | {"dataset": IterableWrapper([1])}, "DataPipe"),
         ({"device": "toaster"}, "device"),
-        ({"device": "cuda"}, "not available"),
+        pytest.param({"device": "cuda"}, "not available", marks=without_accelerator),
     ],
 )
 def test_conflicts_are_refused_at_construction(options, reason):

@@ -77,7 +77,7 @@ def test_short_batch_reuses_a_buffer_but_a_much_shorter_one_does_not():
 def test_buffers_that_no_longer_fit_are_freed():
     stack(rows(width=LARGE))
     assert stats()["bytes_idle"] >= 16 * LARGE
-    churn(8192, 70)
+    churn(8192, 130)
     assert stats()["bytes_idle"] == 16 * 8192
 
 
@@ -182,7 +182,8 @@ def test_forked_child_starts_its_own_threads_and_pool():
         idle_bytes = stats()["bytes_idle"]
         batch = Collate(threads=2)(samples).numpy()
         right = (batch == expected).all() and (held.numpy() == expected).all()
-        return right and not mapped and idle_bytes == 0 and psutil.Process().num_threads() == 2
+        # Itself, a helper for the copy, and the thread that frees idle buffers.
+        return right and not mapped and idle_bytes == 0 and psutil.Process().num_threads() == 3
 
     assert Forked(in_child).finish()
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import fastcollate
-from fastcollate import _system
+from fastcollate import _ranks, _system
 from fastcollate._memory import settings
 from support import linux_only, loader
 
@@ -36,7 +36,9 @@ def container(request, tmp_path, monkeypatch):
     monkeypatch.setattr(_system, "PROC", tmp_path / "proc")
     monkeypatch.setattr(_system, "CGROUP", tmp_path / "cgroup")
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
+    monkeypatch.setattr(os, "cpu_count", lambda: 64)
     fastcollate.configure()
+    return tmp_path / "cgroup"
 
 
 def test_defaults_follow_the_cgroup(container):
@@ -70,7 +72,66 @@ def own_share(samples):
 
 @linux_only
 @pytest.mark.parametrize("method", ["fork", "forkserver"])
-def test_workers_divide_the_budgets(method):
+def test_workers_divide_the_threads_and_share_the_limit(method):
     fastcollate.configure(threads=6, memory_limit=1000)
     shares = loader([0] * 8, collate_fn=own_share, multiprocessing_context=method)
-    assert list(shares) == [(3, 500)] * 2
+    assert list(shares) == [(3, 1000)] * 2
+
+
+SLURM = {"SLURM_STEP_TASKS_PER_NODE": "2(x3),8", "SLURM_NODEID": "3", "SLURM_CPUS_ON_NODE": "56"}
+LIGHTNING = {"LOCAL_RANK": "1", "WORLD_SIZE": "16", "MASTER_ADDR": "127.0.0.1"}
+
+
+@pytest.mark.parametrize(
+    ("environment", "bound_to", "ranks", "cpus"),
+    [
+        ({}, 112, 1, 112),
+        ({"LOCAL_WORLD_SIZE": "8"}, 112, 8, 14),
+        ({"LOCAL_WORLD_SIZE": "8"}, 14, 8, 14),
+        ({"OMPI_COMM_WORLD_LOCAL_SIZE": "8"}, 56, 8, 14),
+        ({"OMPI_COMM_WORLD_LOCAL_SIZE": "8"}, 1, 8, 1),
+        (SLURM, 7, 8, 7),
+        (SLURM, 56, 8, 7),
+        (SLURM | {"SLURM_STEP_TASKS_PER_NODE": "1(x4)", "LOCAL_WORLD_SIZE": "4"}, 56, 4, 14),
+        (LIGHTNING, 112, 16, 7),
+        (LIGHTNING | {"MASTER_ADDR": "node0"}, 112, 8, 14),
+    ],
+)
+def test_share_of_a_rank_under_each_launcher(
+    environment, bound_to, ranks, cpus, monkeypatch, tmp_path
+):
+    monkeypatch.setattr(_system, "PROC", tmp_path)
+    monkeypatch.setattr(os, "environ", environment)
+    monkeypatch.setattr(os, "cpu_count", lambda: 112)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(bound_to), raising=False)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 8)
+    fastcollate.configure()
+    assert (_ranks.local_ranks(), _ranks.rank_cpus()) == (ranks, cpus)
+    assert settings.share().memory_limit == _system.total_memory() // ranks // 4
+
+
+def test_ranks_share_the_containers_cpuset(container, monkeypatch):
+    (container / "cpuset.cpus.effective").write_text("0-2,7\n")
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+    assert _ranks.rank_cpus() == 2
+
+
+def test_swap_counts_only_up_to_the_cgroups_limit(container):
+    (_system.PROC / "meminfo").write_text("MemAvailable: 99999999 kB\nSwapFree: 99999999 kB\n")
+    limits = {
+        "pod/memory.swap.max": GIB,
+        "pod/memory.swap.current": GIB // 2,
+        "memory/memory.memsw.limit_in_bytes": 3 * GIB,
+        "memory/memory.memsw.usage_in_bytes": 3 * GIB // 2,
+    }
+    for name, value in limits.items():
+        if (container / name).parent.exists():
+            (container / name).write_text(str(value))
+    assert _system.available_memory(with_swap=True) == 2 * GIB
+
+
+def test_default_limit_leaves_room_under_an_address_space_cap(container):
+    (_system.PROC / "self/limits").write_text(f"Max address space  {3 * GIB}  unlimited  bytes\n")
+    (_system.PROC / "self/status").write_text(f"VmSize: {2 * GIB >> 10} kB\n")
+    fastcollate.configure()
+    assert settings.share().memory_limit == GIB // 4

@@ -2,17 +2,17 @@
 
 namespace fastcollate {
 
-Alias::Alias(const MappedSlab& slab)
-    : slab_{slab.file, platform::map_again(slab.data, SlabHeader::file_size(slab.capacity)),
-            slab.capacity} {}
+Alias::Alias(const SlabFileView& slab)
+    : slab_{slab.address, platform::map_again(slab.data, slab.bytes()), slab.capacity, slab.slabs} {
+}
 
 Alias::~Alias() {
-  if (pid_ == platform::process_id()) platform::unmap(data(), SlabHeader::file_size(capacity()));
+  if (pid_ == platform::process_id()) platform::unmap(data(), slab_.bytes());
 }
 
 bool Alias::finished() const {
-  const SlabHeader& header = slab_.header();
-  return header.closed || header.retired || !platform::is_open(slab_.file);
+  const SlabHeader& header = slab_.header(0);
+  return header.closed || header.retired || !platform::is_open(slab_.address);
 }
 
 }  // namespace fastcollate

@@ -14,8 +14,8 @@ namespace fastcollate {
 
 class Alias {
  public:
-  // The slab must stay mapped during the call. Throws std::system_error.
-  explicit Alias(const MappedSlab& slab);
+  // The file must have one slab, and stay mapped during the call. Throws std::system_error.
+  explicit Alias(const SlabFileView& slab);
   Alias(const Alias&) = delete;
   ~Alias();
 
@@ -26,7 +26,7 @@ class Alias {
   bool finished() const;
 
  private:
-  const MappedSlab slab_;
+  const SlabFileView slab_;
   const int64_t pid_ = platform::process_id();  // a forked child does not get the mapping
 };
 

@@ -6,6 +6,7 @@
 #include <new>
 #include <stdexcept>
 #include <system_error>
+#include <thread>
 #include <utility>
 
 #include "core/kernels/kernels.h"
@@ -15,12 +16,18 @@
 namespace fastcollate {
 namespace {
 
-constexpr size_t kMostKeptSlabs = 256;
+constexpr size_t kMostKeptFiles = 256;
 
 struct Memory {
-  BufferPool private_pool{make_private_buffer};
-  BufferPool shared_pool{Slab::make};
-  SlabMappings mappings;
+  RankLedger ledger;
+  SlabAllocator slabs;
+  BufferPool private_pool{make_private_buffer, ledger};
+  BufferPool shared_pool{[this](size_t bytes, int threads) { return slabs.make(bytes, threads); },
+                         ledger};
+  SlabMappings mappings{ledger};
+
+  std::mutex tending_mutex;  // held for a round, so that no fork finds a buffer half freed
+  std::atomic<bool> tending{false};
 
   std::mutex listing_mutex;
   std::map<const char*, Block*> listing;  // the shared blocks, by address
@@ -29,32 +36,65 @@ struct Memory {
 Memory& memory = *[] {
   platform::on_fork(
       [] {
+        memory.tending_mutex.lock();
         memory.private_pool.before_fork();
         memory.shared_pool.before_fork();
         memory.mappings.before_fork();
         memory.listing_mutex.lock();
+        memory.slabs.before_fork();
+        memory.ledger.before_fork();
       },
       [] {
+        memory.ledger.after_fork_in_parent();
+        memory.slabs.after_fork_in_parent();
         memory.listing_mutex.unlock();
         memory.mappings.after_fork_in_parent();
         memory.shared_pool.after_fork_in_parent();
         memory.private_pool.after_fork_in_parent();
+        memory.tending_mutex.unlock();
       },
       [] {
+        memory.ledger.after_fork_in_child();
+        memory.slabs.after_fork_in_child();
         memory.listing_mutex.unlock();
         memory.mappings.after_fork_in_child();
         memory.shared_pool.after_fork_in_child();
         memory.private_pool.after_fork_in_child();
+        memory.tending = false;
+        memory.tending_mutex.unlock();
       });
   return new Memory;
 }();
 
-// Each slab holds a descriptor in its worker. Half of them are left to the dataset.
-bool can_open_slab() {
-  return memory.shared_pool.stats().buffers < platform::descriptor_limit() / 2;
+// Each file holds a descriptor in its worker. Half of them are left to the dataset.
+bool can_open_slab() { return SlabFile::open_count() < platform::descriptor_limit() / 2; }
+
+// False if nothing is left to look after.
+bool tend(bool mappings_too) {
+  const std::lock_guard lock(memory.tending_mutex);
+  const Clock::time_point now = Clock::now();
+  const bool has_private = memory.private_pool.tend(now), has_shared = memory.shared_pool.tend(now);
+  return !mappings_too || memory.mappings.forget_dead() || has_private || has_shared;
+}
+
+// Idle buffers must make way for another loader about as fast as that one fills new ones.
+void keep_tending() {
+  constexpr std::chrono::milliseconds kShort{10}, kLong{250};
+  for (Clock::time_point next_full{};;) {
+    const bool urgent = memory.ledger.shared() && (memory.private_pool.stats(false).buffers ||
+                                                   memory.shared_pool.stats(false).buffers);
+    std::this_thread::sleep_for(urgent ? kShort : kLong);
+    const bool full = Clock::now() >= next_full;
+    if (full) next_full = Clock::now() + kLong;
+    if (tend(full)) continue;
+    memory.tending = false;
+    // A block that came just now may have found the flag still set.
+    if (!tend(true) || memory.tending.exchange(true)) return;
+  }
 }
 
 BufferPool::Lease new_lease(size_t bytes, Place place, int threads) {
+  pool_for(place == Place::kShared ? Place::kPrivate : Place::kShared).make_room(bytes);
   if (place == Place::kShared && can_open_slab()) {
     try {
       return memory.shared_pool.allocate(bytes, threads);
@@ -74,9 +114,24 @@ BufferPool& pool_for(Place place) {
 
 SlabMappings& slab_mappings() { return memory.mappings; }
 
-void set_memory_limit(size_t bytes) {
-  memory.private_pool.set_limits(bytes, SIZE_MAX);
-  memory.shared_pool.set_limits(bytes, std::min(kMostKeptSlabs, platform::descriptor_limit() / 4));
+RankLedger& rank_ledger() { return memory.ledger; }
+
+void set_memory_limit(size_t rank_bytes, size_t share_bytes, uint64_t group) {
+  memory.ledger.set_limit(rank_bytes, share_bytes, group);
+  memory.shared_pool.set_descriptor_limit(
+      std::min(kMostKeptFiles, platform::descriptor_limit() / 4));
+  make_room(0);
+}
+
+bool make_room(size_t bytes) {
+  memory.private_pool.make_room(bytes);
+  memory.shared_pool.make_room(bytes);
+  return memory.ledger.has_room(bytes);
+}
+
+void start_tending() {
+  if (!memory.tending.exchange(true) && !platform::start_thread(keep_tending))
+    memory.tending = false;
 }
 
 void free_idle_memory() {
@@ -129,7 +184,8 @@ Departure Block::depart(const char* data, size_t bytes) {
       reinterpret_cast<uintptr_t>(data) - reinterpret_cast<uintptr_t>(block.data_);
   if (offset + bytes > block.size_) return {};
 
-  const bool again = std::exchange(block.departed_, true), pin = block.pin_on_arrival && !again;
+  const bool again = std::exchange(block.departed_, true);
+  const Pinning pin = again ? Pinning::kNever : block.pin_on_arrival;
   if (Slab* slab = block.own_slab()) return {Departure::kInPlace, pin, slab->send(), offset};
   // A field that is sent row by row would go whole with each row.
   return again ? Departure{} : Departure{Departure::kByValue, pin};
@@ -140,10 +196,10 @@ Slab* Block::own_slab() const {
   return slab && slab->owned() ? slab : nullptr;
 }
 
-std::optional<MappedSlab> Block::slab() const {
-  if (receipt_) return MappedSlab{receipt_->file, receipt_->data, receipt_->capacity};
-  if (const Slab* own = own_slab()) return own->mapped();
-  return std::nullopt;
+const SlabFileView* Block::slab_file() const {
+  if (receipt_) return &receipt_->mapping->file;
+  const Slab* own = own_slab();
+  return own ? &own->file() : nullptr;
 }
 
 void Block::list() {

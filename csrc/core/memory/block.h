@@ -4,7 +4,6 @@
 
 #include <cstddef>
 #include <memory>
-#include <optional>
 
 #include "core/memory/buffer_pool.h"
 #include "core/memory/slab.h"
@@ -23,8 +22,23 @@ enum class Place {
 // The process's pools and mappings. They are never destroyed, and they see to forks themselves.
 BufferPool& pool_for(Place place);
 SlabMappings& slab_mappings();
-void set_memory_limit(size_t bytes);
+RankLedger& rank_ledger();
+// As RankLedger::set_limit.
+void set_memory_limit(size_t rank_bytes, size_t share_bytes, uint64_t group);
+// Whether the ledger has room for that much, once idle buffers have made way.
+bool make_room(size_t bytes);
 void free_idle_memory();
+
+// Sees that a thread frees what becomes due while no batch is asked for. It ends with the last
+// buffer. Call this after a block has been allocated or received.
+void start_tending();
+
+// Whether the consumer copies a block to pinned memory as it arrives.
+enum class Pinning {
+  kNever,
+  kWithLoader,  // if its loader would pin it anyway
+  kAlways,
+};
 
 // How a range of memory goes to another process.
 struct Departure {
@@ -34,7 +48,7 @@ struct Departure {
     kByValue,
   };
   Way way = kNotOurs;
-  bool pin = false;
+  Pinning pin = Pinning::kNever;
   Ticket ticket{};
   size_t offset = 0;
 };
@@ -59,12 +73,12 @@ class Block {
 
   // The slab that the block lies in, if that is this process's to send.
   Slab* own_slab() const;
-  // The slab that it lies in, whoever owns it.
-  std::optional<MappedSlab> slab() const;
+  // The file that it lies in, whoever owns it.
+  const SlabFileView* slab_file() const;
 
-  // The consumer is to pin the block on arrival. Only its first departure says so, or a batch sent
+  // Only its first departure asks for this, or a batch sent
   // row by row would be copied whole for each row.
-  bool pin_on_arrival = false;
+  Pinning pin_on_arrival = Pinning::kNever;
 
  private:
   explicit Block(size_t size) : size_(size) {}

@@ -62,6 +62,7 @@ char* map_private(size_t bytes) {
 
 void unmap(char* data, size_t) { VirtualFree(data, 0, MEM_RELEASE); }
 size_t descriptor_limit() { return 512; }
+bool has_ended(int64_t) { return false; }
 
 #else
 
@@ -101,6 +102,8 @@ char* map_private(size_t bytes) {
 
 void unmap(char* data, size_t bytes) { munmap(data, bytes); }
 
+bool has_ended(int64_t pid) { return kill(static_cast<pid_t>(pid), 0) != 0 && errno == ESRCH; }
+
 size_t descriptor_limit() {
   rlimit limit{};
   return getrlimit(RLIMIT_NOFILE, &limit) == 0 ? static_cast<size_t>(limit.rlim_cur) : 256;
@@ -134,7 +137,6 @@ char* map_file(int fd, size_t bytes) {
     unmap(data, bytes);
     throw std::bad_alloc();
   }
-  madvise(data, bytes, MADV_HUGEPAGE);
   return data;
 }
 
@@ -181,7 +183,7 @@ bool can_share_files() {
   if (prctl(PR_GET_DUMPABLE, 0, 0, 0, 0) != 1) return false;
   try {
     FileAddress address;
-    unmap(create_shared(page_size(), address), page_size());
+    unmap(create_shared(page_size(), address, "fastcollate"), page_size());
     const Descriptor file{address.fd};
     unmap(open_shared(address, page_size()), page_size());
     return true;
@@ -190,14 +192,15 @@ bool can_share_files() {
   }
 }
 
-char* create_shared(size_t bytes, FileAddress& address) {
-  Descriptor file{static_cast<int>(syscall(SYS_memfd_create, "fastcollate", kMemfdCloseOnExec))};
+char* create_shared(size_t bytes, FileAddress& address, const char* name, size_t reserved_from) {
+  Descriptor file{static_cast<int>(syscall(SYS_memfd_create, name, kMemfdCloseOnExec))};
   struct stat status{};
   if (file.fd < 0 || fstat(file.fd, &status) != 0) fail(errno, "memfd_create");
   if (ftruncate(file.fd, static_cast<off_t>(bytes)) != 0) fail(errno, "ftruncate");
   char* data = map_file(file.fd, bytes);
-  collapse(file.fd, data, bytes);
-  if (!reserve(file.fd, 0, bytes)) {
+  madvise(data, bytes, reserved_from ? MADV_NOHUGEPAGE : MADV_HUGEPAGE);
+  if (!reserved_from) collapse(file.fd, data, bytes);
+  if (!reserve(file.fd, reserved_from, bytes - reserved_from)) {
     unmap(data, bytes);
     throw std::bad_alloc();
   }
@@ -205,6 +208,12 @@ char* create_shared(size_t bytes, FileAddress& address) {
   file.fd = -1;
   return data;
 }
+
+void reserve_shared(const FileAddress& address, size_t offset, size_t bytes) {
+  if (!reserve(address.fd, offset, bytes)) throw std::bad_alloc();
+}
+
+void discard_shared(char* data, size_t bytes) { madvise(data, bytes, MADV_REMOVE); }
 
 void close_shared(const FileAddress& address) { close(address.fd); }
 
@@ -217,9 +226,12 @@ char* open_shared(const FileAddress& address, size_t bytes) {
   if (status.st_ino != address.inode || static_cast<size_t>(status.st_size) != bytes) {
     fail(ENOENT, "open");
   }
-  char* data = map_file(file.fd, bytes);
+  return map_file(file.fd, bytes);
+}
+
+void map_pages(char* data, size_t bytes) {
+  if (bytes >= kHugePage) madvise(data, bytes, MADV_HUGEPAGE);
   madvise(data, bytes, kAdvisePopulateWrite);
-  return data;
 }
 
 char* map_again(char* data, size_t bytes) {
@@ -240,7 +252,10 @@ size_t cache_size() { return kTypicalCache; }
 void populate(char* data, size_t bytes) { touch(data, bytes); }
 bool set_inherited(char*, size_t, bool) { return false; }
 bool can_share_files() { return false; }
-char* create_shared(size_t, FileAddress&) { fail(ENOSYS, "memfd_create"); }
+char* create_shared(size_t, FileAddress&, const char*, size_t) { fail(ENOSYS, "memfd_create"); }
+void reserve_shared(const FileAddress&, size_t, size_t) {}
+void discard_shared(char*, size_t) {}
+void map_pages(char*, size_t) {}
 void close_shared(const FileAddress&) {}
 char* open_shared(const FileAddress&, size_t) { fail(ENOSYS, "memfd_create"); }
 char* map_again(char*, size_t) { fail(ENOSYS, "mremap"); }

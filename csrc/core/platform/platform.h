@@ -41,13 +41,21 @@ struct FileAddress {
 // Whether this process can make shared files that its parent is allowed to open.
 bool can_share_files();
 
-// Makes a shared file, maps it and reserves all its pages, so that no write can raise SIGBUS.
+// Makes a shared file of zeros, maps it, and reserves its pages from that offset on, so that no
+// write to them can raise SIGBUS. Huge pages are for a file that is reserved whole.
 // Throws std::bad_alloc without memory and std::system_error without a descriptor.
-char* create_shared(size_t bytes, FileAddress& address);
+char* create_shared(size_t bytes, FileAddress& address, const char* name, size_t reserved_from = 0);
+// Reserves more of a file that this process has made. Throws std::bad_alloc.
+void reserve_shared(const FileAddress& address, size_t offset, size_t bytes);
+// Frees these pages of a shared mapping, in every process.
+void discard_shared(char* data, size_t bytes);
 void close_shared(const FileAddress& address);
 
 // Maps the file of another process and keeps no descriptor. Throws std::system_error.
 char* open_shared(const FileAddress& address, size_t bytes);
+
+// Maps pages that exist already in one go, which is faster than a fault for each.
+void map_pages(char* data, size_t bytes);
 
 // Maps a shared file's mapping at a second address, which a forked child does not get. Throws
 // std::system_error.
@@ -55,6 +63,9 @@ char* map_again(char* data, size_t bytes);
 
 // False once the owner has closed the file or died.
 bool is_open(const FileAddress& address);
+
+// True only if there is surely no such process.
+bool has_ended(int64_t pid);
 
 // How many descriptors this process may have.
 size_t descriptor_limit();

@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-from .. import _core, _system
+from .. import _core, _ranks, _system
 from .._compat import tensors
-from .._memory import cuda, settings
+from .._memory import accelerator, settings
 
 _HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage")
 
@@ -31,7 +31,7 @@ def facts() -> dict[str, Any]:
         "system": f"{platform.system()} {platform.machine()}",
         "cpu": _find(r"model name\s*: (.*)", _system.PROC / "cpuinfo", platform.processor()),
         "cpus": _system.cpu_count(),
-        "local_ranks": _system.local_ranks(),
+        "local_ranks": _ranks.local_ranks(),
         "threads": share.threads,
         "kernel": _core.kernel(),
         "huge_pages": _find(r"\[(\w+)\]", _HUGE_PAGES / "enabled", "unavailable"),
@@ -39,7 +39,7 @@ def facts() -> dict[str, Any]:
         "memory_limit_bytes": share.memory_limit,
         "tensors_read_by": "DLPack exchange API" if tensors.direct else "attribute calls",
         "workers_send_by": "recycled slabs" if _core.can_share_files() else "torch's shared memory",
-        "pinning_available": cuda.backend.available(),
+        "pinning_available": accelerator.can_pin(),
     }
 
 

@@ -7,7 +7,7 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from .._batch.skeleton import BatchSkeleton
-from .._compat import collation
+from .._compat import collation, fetching
 from .._eager import untraced
 from .._errors import ArgumentTypeError, threads_argument
 from .._memory import placement
@@ -40,13 +40,15 @@ def stack(samples: Iterable[Any], *, out: torch.Tensor | None = None) -> Any:
         return untraced(stack)(samples, out=out)
     if type(samples) is not list or not samples:
         if type(samples) is BatchSkeleton:
-            return routing.collate(samples, placement.choose(), {})
+            return routing.collate(
+                samples, placement.choose(None, None, fetching.loader_pins()), {}
+            )
         samples = as_column(samples)
     if out is not None:
         return stack_into(samples, out)
     if type(samples[0]) is str and collation.keeps_strings():  # nothing to place
         return samples
-    return Walk(placement.choose()).collate(samples)
+    return Walk(placement.choose(None, None, fetching.loader_pins())).collate(samples)
 
 
 def pad(samples: Iterable[Any]) -> Any:
@@ -56,7 +58,7 @@ def pad(samples: Iterable[Any]) -> Any:
     {'ids': tensor([[1, 2, 3],
             [4, 0, 0]]), 'y': tensor([0, 1])}
     """
-    return PADDING(samples)
+    return PADDING._collate_samples(samples, not is_dynamo_compiling() and fetching.loader_pins())
 
 
 class Collate:
@@ -75,8 +77,9 @@ class Collate:
         default: The rule for the other fields. Without it, they are treated as by `stack`. Here
             `Stack`, `Pad` and `Concat` leave numbers and strings to `stack`.
         drop_none: Leave out samples that are None. If none is left, the batch is None.
-        pin_memory: Whether batches are pinned. None pins those built in a process that already uses
-            CUDA, within the memory limit. True also pins those from workers, as they arrive.
+        pin_memory: Whether batches are built in pinned memory, within the memory limit. None does
+            that exactly when the loader has ``pin_memory=True``. A worker's batch is pinned as it
+            arrives.
         threads: The most threads that copy a batch, in place of this process's share.
     """
 
@@ -106,9 +109,12 @@ class Collate:
         self.threads = None if threads is None else threads_argument(threads)
 
     def __call__(self, samples: Iterable[Any]) -> Any:
+        return self._collate_samples(samples, not is_dynamo_compiling() and fetching.loader_pins())
+
+    def _collate_samples(self, samples: Iterable[Any], loader_pins: bool) -> Any:
         if is_dynamo_compiling():
-            return untraced(Collate.__call__)(self, samples)
-        target = placement.choose(self.pin_memory, self.threads)
+            return untraced(Collate._collate_samples)(self, samples, loader_pins)
+        target = placement.choose(self.pin_memory, self.threads, loader_pins)
         return routing.collate(samples, target, self._routes, self.default, self.drop_none)
 
     def __repr__(self) -> str:

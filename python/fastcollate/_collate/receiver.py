@@ -1,6 +1,7 @@
 """What a dataset may know of the collate function that will get its batch."""
 
-from typing import NamedTuple
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 from .. import _core, _tree
 from .._batch.layout import Layout, without_aliased
@@ -15,9 +16,13 @@ class Receiver(NamedTuple):
     """One of our collate functions, which takes a `BatchSkeleton` in place of the samples."""
 
     collate: Collate
+    loader_pins: bool
 
     def target(self) -> _core.Target:
-        return placement.choose(self.collate.pin_memory, self.collate.threads)
+        return placement.choose(self.collate.pin_memory, self.collate.threads, self.loader_pins)
+
+    def __call__(self, samples: Iterable[Any]) -> Any:
+        return self.collate._collate_samples(samples, self.loader_pins)
 
     @property
     def shows_values(self) -> bool:
@@ -49,19 +54,16 @@ def has_handler(sample: object, path: _tree.Path) -> bool:
     return any(map(collation.registered_handler, around))
 
 
-_PLAIN, _PADDING = Receiver(PLAIN), Receiver(PADDING)
-
-
-def receiver_for(collate_fn: object) -> Receiver | None:
+def receiver_for(collate_fn: object, loader_pins: bool = False) -> Receiver | None:
     """None unless the function is ours and unchanged, and may copy natively just now."""
     if collate_fn is stack:
-        receiver = _PLAIN
+        collate = PLAIN
     elif collate_fn is pad:
-        receiver = _PADDING
+        collate = PADDING
     elif isinstance(collate_fn, Collate) and type(collate_fn).__call__ is Collate.__call__:
-        receiver = Receiver(collate_fn)
+        collate = collate_fn
     elif isinstance(collate_fn, ArrayRule) and type(collate_fn).__call__ is ArrayRule.__call__:
-        receiver = Receiver(Collate({(): collate_fn}))
+        collate = Collate({(): collate_fn})
     else:
         return None
-    return None if modes.torch_is_watching() else receiver
+    return None if modes.torch_is_watching() else Receiver(collate, loader_pins)

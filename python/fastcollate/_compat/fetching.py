@@ -1,6 +1,8 @@
 """Torch's fetchers, which turn a sampler's indices into a batch, and their frames."""
 
+import threading
 from collections.abc import Callable
+from types import FrameType
 from typing import Any, Protocol
 
 from torch.utils.data import IterableDataset, Subset
@@ -11,8 +13,12 @@ _MODULE, _FEATURE = "torch.utils.data._utils.fetch", "loading with workers"
 _MapFetcher = private(f"{_MODULE}:_MapDatasetFetcher", _FEATURE)
 _IterableFetcher = private(f"{_MODULE}:_IterableDatasetFetcher", _FEATURE)
 _frame = private("sys:_getframe", "building batches in place")
+_pin_loop = private("torch.utils.data._utils.pin_memory:_pin_memory_loop", "pinning on arrival")
 
 _FETCH = _MapFetcher.fetch.__code__ if _MapFetcher and _frame else None
+_FETCH_NEXT = _IterableFetcher.fetch.__code__ if _IterableFetcher and _frame else None
+_PIN_LOOP = _pin_loop.__code__ if _pin_loop and _frame else None
+_thread = threading.local()
 _SUBSET = Subset.__getitems__.__code__
 
 
@@ -28,20 +34,52 @@ def make_fetcher(
     return fetcher
 
 
-def receiving_collate_fn(dataset: object) -> object:
+def _iterator_pins(fetch: FrameType) -> bool:
+    caller = fetch.f_back
+    if caller is None or caller.f_code.co_name not in ("_next_data", "fetch_batch"):
+        return False  # such as a worker's loop, whose locals must not be kept alive
+    return bool(getattr(caller.f_locals.get("self"), "_pin_memory", False))
+
+
+def loader_pins() -> bool:
+    """For a collate function: whether a loader has called it directly, and will pin its result."""
+    if _FETCH is None or (frame := _frame(1).f_back) is None:
+        return False
+    code = frame.f_code
+    return (code is _FETCH or code is _FETCH_NEXT) and _iterator_pins(frame)
+
+
+def on_pin_thread() -> bool:
+    """Whether this is a loader's pin thread, which pins every batch that it receives."""
+    if not hasattr(_thread, "pins"):
+        _thread.pins = _runs_pin_loop()
+    return bool(_thread.pins)
+
+
+def _runs_pin_loop() -> bool:
+    frame = _frame() if _PIN_LOOP else None
+    while frame is not None and frame.f_code is not _PIN_LOOP:
+        frame = frame.f_back
+    return frame is not None
+
+
+def receiving_collate_fn(dataset: object) -> tuple[object, bool]:
     """For ``dataset.__getitems__``: the collate function that gets its result and is the only code
     to see it. None unless the caller is torch's fetcher, directly or through plain `Subset`s.
+    Also whether the loader will pin that function's result.
     """
     if _FETCH is None:
-        return None
+        return None, False
     frame, subsets = _frame(1).f_back, 0
     while frame is not None and frame.f_code is _SUBSET:
         frame, subsets = frame.f_back, subsets + 1
     if frame is None or frame.f_code is not _FETCH:
-        return None
+        return None, False
     fetcher = frame.f_locals.get("self")
     # A compiled wrapper has no frame, so follow the datasets too.
     outer = getattr(fetcher, "dataset", None)
     for _ in range(subsets):
         outer = outer.dataset if isinstance(outer, Subset) else None
-    return getattr(fetcher, "collate_fn", None) if outer is dataset else None
+    if outer is not dataset:
+        return None, False
+    return getattr(fetcher, "collate_fn", None), _iterator_pins(frame)

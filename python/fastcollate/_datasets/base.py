@@ -50,7 +50,7 @@ class InPlaceDataset(OurDataset):
         """The samples. If only one of our collate functions will see the result, a skeleton."""
         if is_dynamo_compiling():
             return untraced(InPlaceDataset.__getitems__)(self, indices)
-        receiver = receiver_for(fetching.receiving_collate_fn(self))
+        receiver = receiver_for(*fetching.receiving_collate_fn(self))
         if receiver is None:
             _count_plain_batch()
         if type(indices) is not list and not isinstance(indices, Sized):

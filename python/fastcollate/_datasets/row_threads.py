@@ -7,6 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 from .._compat import modes
+from .._memory import pinning
 from .._torch_state import TorchState
 
 
@@ -66,7 +67,10 @@ class RowThreadPool:
 
     def _executor(self) -> ThreadPoolExecutor:
         if self._helpers is None or self._helpers[0] != os.getpid():
-            self._helpers = os.getpid(), ThreadPoolExecutor(self.threads - 1, "fastcollate-rows")
+            self._helpers = (
+                os.getpid(),
+                ThreadPoolExecutor(self.threads - 1, "fastcollate-rows", pinning.use_stock),
+            )
         return self._helpers[1]
 
     def run(self, count: int, task: Callable[[int], None]) -> None:

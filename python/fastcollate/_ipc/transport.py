@@ -23,12 +23,13 @@ from typing import Any
 import torch
 
 from .. import _core
+from .._compat import fetching
 from .._eager import eager
 from .._errors import OutOfMemoryError, TransportError
 from .._memory import pinning, settings, usage
 from . import orphans
 
-# Past this many mapped slabs, arrivals are copied out: Linux allows a process 65,530 mappings.
+# Past this many mapped files, arrivals are copied out: Linux allows a process 65,530 mappings.
 MOST_MAPPINGS = 8192
 
 _Payload = tuple[int, ...] | bytes
@@ -70,16 +71,22 @@ def _rebuild_torchs(
 
 
 @eager
-def _rebuild(payload: _Payload, pin: bool, update: usage.CounterUpdate) -> torch.UntypedStorage:
+def _rebuild(
+    payload: _Payload, pin: bool | None, update: usage.CounterUpdate
+) -> torch.UntypedStorage:
     usage.add_update(update)
     share = settings.share()
+    pin = fetching.on_pin_thread() if pin is None else pin
     pin = pin and share.worker is None and pinning.possible()
     target = _core.Target(share.threads, allocate=pinning.allocate if pin else None)
     if isinstance(payload, bytes):
         return _core.from_bytes(payload, target).untyped_storage()
     data = _receive(payload)
-    if pin or _core.mapping_stats()["buffers"] > MOST_MAPPINGS:
-        data = _core.copy_array(data, target)
+    if pin and (pinned := pinning.allocate([len(data)], torch.uint8)) is not None:
+        _core.stack_arrays((data,), target, pinned[None])
+        data = pinned
+    elif _core.mapped_files() > MOST_MAPPINGS:
+        data = _core.copy_array(data, _core.Target(share.threads))
     return data.untyped_storage()
 
 

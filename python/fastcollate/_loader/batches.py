@@ -1,13 +1,18 @@
 """Whole batches: each is fetched by one process or thread, or by the consumer itself."""
 
 import itertools
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+import torch
 
+from .. import _tree
+from .._compat import tensors
 from .._compat.fetching import Fetcher, make_fetcher
-from .._memory import cuda, pinning
+from .._compat.loaders import pin_batch
+from .._memory import pinning, settings
 from .config import LoaderConfig
 from .scheduler import Scheduler
 from .source import END, Failure
@@ -46,29 +51,71 @@ class _Cancellable(list[Any]):
 class _FetchBatch:
     """A worker's job. Gives `END` for each task from the end of an iterable to the next epoch."""
 
-    def __init__(self, config: LoaderConfig) -> None:
+    def __init__(self, config: LoaderConfig, pins: bool) -> None:
         self._arguments = config.dataset, config.batched, config.collate_fn, config.drop_last
         self._is_iterable, threads = config.is_iterable, config.uses_threads
-        self._pins = threads and config.pin_memory and pinning.possible()
+        self._pin_memory = pins  # as on torch's iterators, where our collate functions look for it
         by_sample = config.batched and not getattr(config.dataset, "__getitems__", None)
         self._cancellable = threads and by_sample
         self._current: tuple[int, Fetcher | None] = -1, None  # an epoch, and its fetcher until END
 
-    def __call__(self, task: tuple[int, Any]) -> Any:
-        epoch, indices = task
+    def __call__(self, task: tuple[int, Any, pinning.Stock | None]) -> Any:
+        epoch, indices, stock = task
+        if stock is not None:
+            pinning.use_stock(stock)
+        return self.fetch_batch(epoch, indices)
+
+    def fetch_batch(self, epoch: int, indices: Any) -> Any:
         known, fetcher = self._current
         if known != epoch:
             self._current = _, fetcher = epoch, make_fetcher(*self._arguments)
         if fetcher is None:
             return END
         try:
-            batch = fetcher.fetch(_Cancellable(indices) if self._cancellable else indices)
+            return fetcher.fetch(_Cancellable(indices) if self._cancellable else indices)
         except StopIteration:
             if not self._is_iterable:
                 raise
             self._current = epoch, None
             return END
-        return cuda.backend.pinned(batch) if self._pins else batch
+
+
+class _ThreadPinning:
+    """Has the iterating thread make every pinned allocation for worker threads.
+
+    A task gets blocks for what the last two batches both asked for. Any other field is pinned when
+    its batch is taken, at the cost of a copy.
+    """
+
+    def __init__(self, loader_pins: bool) -> None:
+        self._loader_pins = loader_pins
+        self._stocks: dict[int, pinning.Stock] = {}  # by batch
+        self._last = self._expected = Counter[pinning.Request]()
+
+    def stock_for(self, number: int) -> pinning.Stock:
+        self._stocks[number] = stock = pinning.Stock(self._expected.elements())
+        return stock
+
+    def finish(self, number: int, batch: Any) -> Any:
+        stock = self._stocks.pop(number)
+        stock.clear()
+        if batch is END or type(batch) is Failure:
+            return batch
+        if stock.requests and pinning.possible():
+            self._expected = stock.requests & (self._last or stock.requests)
+            self._last = stock.requests
+            batch = _tree.map_leaves(batch, _pin_leaf)
+        return pin_batch(batch) if self._loader_pins else batch
+
+    def abandon(self) -> None:
+        while self._stocks:
+            self._stocks.popitem()[1].clear()
+
+
+def _pin_leaf(path: _tree.Path, leaf: object) -> object:
+    if type(leaf) is torch.Tensor and not leaf.requires_grad and tensors.describe(leaf):
+        return pinning.pinned_copy(leaf, settings.share().threads)
+    return leaf
 
 
 class BatchScheduler(Scheduler):
@@ -83,7 +130,9 @@ class BatchScheduler(Scheduler):
         if config.is_iterable and config.uses_threads:
             depth = config.depth * config.num_workers
             config = config.replace(num_workers=1, prefetch_factor=depth)
-        super().__init__(_FetchBatch(config), config)
+        pins = config.uses_threads and config.pin_memory and pinning.possible()
+        self._pinning = _ThreadPinning(pins) if config.uses_threads else None
+        super().__init__(_FetchBatch(config, pins), config)
 
     def _begin(self, indices: Iterator[Any]) -> None:
         workers = range(self.config.num_workers)
@@ -96,6 +145,8 @@ class BatchScheduler(Scheduler):
     def _abandon(self) -> None:
         self._pending.clear()
         self._arrived.clear()
+        if self._pinning:
+            self._pinning.abandon()
 
     def _send_next(self) -> None:
         loads = self._loads
@@ -110,7 +161,8 @@ class BatchScheduler(Scheduler):
             worker = min(loads, key=loads.__getitem__)
         self._pending[number := next(self._numbers)] = worker
         loads[worker] += 1
-        self._send(worker, number, (self._epoch, indices))
+        stock = self._pinning.stock_for(number) if self._pinning else None
+        self._send(worker, number, (self._epoch, indices, stock))
 
     def _wait(self) -> tuple[int, Any]:
         """The batch that is next, and its number."""
@@ -125,6 +177,8 @@ class BatchScheduler(Scheduler):
         while self._pending:
             number, batch = self._wait()
             worker = self._pending.pop(number)
+            if self._pinning:
+                batch = self._pinning.finish(number, batch)
             if batch is END:
                 self._loads.pop(worker, None)
             elif worker in self._loads:

@@ -15,9 +15,8 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from .. import _core
-from .._compat.loaders import ExceptionWrapper
+from .._compat.loaders import ExceptionWrapper, pin_batch
 from .._ipc import sample_pickler
-from .._memory import cuda
 from .config import LoaderConfig
 from .scheduler import Scheduler
 from .source import END, Failure
@@ -42,7 +41,7 @@ class _Chunk:
 
     def pin_memory(self) -> "_Chunk":
         """Torch's pin thread calls this."""
-        self.items = list(map(cuda.backend.pinned, self.items))
+        self.items = list(map(pin_batch, self.items))
         return self
 
 

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .. import _core, _tree
+from .. import _tree
 from .._compat import tensors
-from .._memory import cuda, pinning, settings
+from .._memory import accelerator, pinning, settings
 from .._memory.registry import Registry
 from .source import END, Failure, Source
 
@@ -63,8 +63,9 @@ class Moved(_Wrapper):
 
 class _Copied(NamedTuple):
     batch: Any
-    event: cuda.Event
+    event: torch.cuda.Event
     copies: list[torch.Tensor]
+    made_for: torch.cuda.Stream
 
 
 class _Broken(NamedTuple):
@@ -75,10 +76,10 @@ class _Broken(NamedTuple):
 
 class _Copier:
     def __init__(self, device: torch.device) -> None:
-        self.stream = cuda.backend.copy_stream(device)
+        self.stream = accelerator.copy_stream(device)
         self.pid, self.thread = os.getpid(), threading.get_ident()
         self._registry = Registry(self.stream)
-        self._in_flight: deque[tuple[cuda.Event, list[Any]]] = deque()  # and the memory they read
+        self._in_flight: deque[tuple[torch.cuda.Event, list[Any]]] = deque()  # and their memory
         self._batches = 0
 
     def start(self, batch: Any) -> _Copied:
@@ -95,24 +96,20 @@ class _Copier:
                 return self.stream.move(value)
             held.extend((value, source := self._readable(value)))
             copies.append(self.stream.start_copy(source))
+            held.append(copies[-1])
             return copies[-1]
 
         try:
             batch = map_movable(batch, move)
         finally:  # copies may have begun even so
             self._in_flight.append((event := self.stream.mark(), held))
-        return _Copied(batch, event, copies)
+        return _Copied(batch, event, copies, self.stream.callers_stream())
 
     def _readable(self, tensor: torch.Tensor) -> torch.Tensor:
-        """In memory that the device can read by itself."""
+        """In memory that the device can read by itself, if there is room for that."""
         if (view := self._registry.registered_view(tensor)) is not None:
             return view
-        if cuda.backend.is_pinned(tensor):
-            return tensor
-        strides = torch.empty_like(tensor, device="meta").stride()  # which keep its memory format
-        order = sorted(range(tensor.ndim), key=lambda dim: -strides[dim])
-        target = _core.Target(settings.share().threads, allocate=pinning.allocate)
-        return _core.copy_array(tensor.permute(order), target).as_strided(tensor.shape, strides)
+        return pinning.pinned_copy(tensor, settings.share().threads)
 
     def reap(self, most: int) -> None:
         """Lets go of the batches that have been copied, and waits until at most `most` are left."""
@@ -126,6 +123,7 @@ class _Copier:
 
 
 _unfinished: list[_Copier] = []  # of iterators that ended where CUDA must not be called
+_inherited: list[object] = []  # by a forked child, which would abort if it freed any of it
 
 
 def _finish_others() -> None:
@@ -136,6 +134,8 @@ def _finish_others() -> None:
             return
         if copier.pid == os.getpid():
             copier.finish()
+        else:
+            _inherited.append(copier)
 
 
 class Prefetched(_Wrapper):
@@ -164,7 +164,7 @@ class Prefetched(_Wrapper):
             self._ahead = self._fetch(copier)
         except Exception as error:
             self._ahead = _Broken(Failure(error))
-        copier.stream.hand_over(current.event, current.copies)
+        copier.stream.hand_over(current.event, current.copies, current.made_for)
         return current.batch
 
     def restart(self) -> None:
@@ -175,12 +175,14 @@ class Prefetched(_Wrapper):
         return type(self._ahead) is not _Broken and super().alive()
 
     def close(self, *, abruptly: bool = False) -> None:
+        if self._copier is not None and self._copier.pid != os.getpid():
+            _inherited.append(self._ahead)
         copier, self._copier = self._copier, None
         abruptly, self._ahead = abruptly or type(self._ahead) is _Broken, None
         try:
             if copier is not None:
                 here = os.getpid(), threading.get_ident()
-                if (copier.pid, copier.thread) == here and not cuda.backend.capturing():
+                if (copier.pid, copier.thread) == here and not copier.stream.capturing():
                     copier.finish()
                     copier = None
         finally:

@@ -1,5 +1,6 @@
 """The iterator of a `DataLoader`: picks a source, and sees that it is always closed."""
 
+import copy
 import dataclasses
 import sys
 import time
@@ -10,11 +11,11 @@ from typing import Any
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from .._collate.api import Collate, stack
+from .._collate.receiver import receiver_for
 from .._compat import modes
 from .._eager import untraced
 from .._errors import WorkerError
-from .._memory import cuda
+from .._memory import accelerator
 from .batches import BatchScheduler, InlineSource
 from .chunks import ChunkScheduler
 from .config import LoaderConfig
@@ -33,14 +34,20 @@ class StartupStats:
     warned: bool = False
 
 
-def with_pinning(config: LoaderConfig) -> LoaderConfig:
-    """Has `stack` pin where that saves a copy, and turns torch's pin step off where we transfer."""
-    transfers = config.device is not None and config.device.type == "cuda"
+def _for_transfer(config: LoaderConfig) -> LoaderConfig:
+    """Slabs are read where they lie. A batch that is built here is best built in pinned memory."""
+    if (device := config.device) is None or device.type != "cuda":
+        return config
     in_processes = config.num_workers > 0 and not config.uses_threads
-    wanted = not in_processes if transfers else config.pin_memory
-    pins = wanted and config.collate_fn is stack and cuda.backend.available()
-    collate = Collate(pin_memory=True) if pins else config.collate_fn
-    return config.replace(collate_fn=collate, pin_memory=config.pin_memory and not transfers)
+    config = config.replace(pin_memory=False)  # torch's step would pin past the memory limit
+    receiver = None if in_processes else receiver_for(config.collate_fn)
+    if not in_processes:  # torch pins by way of a device with a context, or makes one on device 0
+        accelerator.copy_stream(device)
+    if receiver is None or receiver.collate.pin_memory is not None:
+        return config
+    pinning = copy.copy(receiver.collate)
+    pinning.pin_memory = True
+    return config.replace(collate_fn=pinning)
 
 
 def _open(config: LoaderConfig) -> Source:
@@ -70,7 +77,7 @@ class Iterator:
         self._length, self._yielded = length, 0
         self._config, self._startup = config, startup or StartupStats()
         self._begun, self._failed = time.monotonic(), False
-        self._source = source = _open(with_pinning(config))
+        self._source = source = _open(_for_transfer(config))
         workers = getattr(source, "workers", source)
         self._processes = workers if isinstance(workers, Processes) else None
         if config.device is not None:

@@ -19,20 +19,21 @@ from .._batch.buffer import BatchBuffer, BufferLoan, Storing
 from .._batch.layout import Layout, infer_layout, without_aliased
 from .._collate.field import type_name
 from .._collate.receiver import has_handler, receiver_for
+from .._compat.loaders import pin_batch
 from .._datasets import indices as index_tools
 from .._datasets import loading
 from .._datasets.selecting import gathered_samples
 from .._datasets.wrappers import unwrap
 from .._errors import UnsupportedError
 from .._ipc import sample_pickler
-from .._memory import cuda, pinning, placement, settings
+from .._memory import pinning, placement, settings
 from .config import LoaderConfig
 from .scheduler import Scheduler
 from .source import END, Failure
 from .workers.threads import stop_if_cancelled
 
 _RETURN_SECONDS = 0.02  # that a loop gets to drop its last batch
-_LEAST_APART = 4096  # these arrays are soon copied to a batch, so even small ones may share a slab
+_LEAST_APART = 4096  # there are many such arrays in a message, and a pipe is slow
 
 
 class _LoadRows:
@@ -103,7 +104,7 @@ class SplitScheduler(Scheduler):
         self._late_failure: Failure | None = None
         self._shared = not config.uses_threads
         self._pins = config.pin_memory and pinning.possible()
-        self._receiver = receiver = receiver_for(config.collate_fn)
+        self._receiver = receiver = receiver_for(config.collate_fn, self._pins)
         if receiver and not receiver.shows_values:
             self._storing = Storing.ALL
         else:  # samples from another process are copies anyway
@@ -241,12 +242,12 @@ class SplitScheduler(Scheduler):
             misfits = {path for path, rows in batch.buffer.misfits.items() if 2 * rows < present}
             self._layout = {path: f for path, f in self._layout.items() if path not in misfits}
         collate = self.config.collate_fn
-        ours = receiver_for(collate)
+        ours = receiver_for(collate, self._pins)
         if not (ours and ours.only_stacks and skeleton.columns):
             self._start()  # so that the workers load while this process collates
         try:
-            result = collate(skeleton if ours else skeleton.restore(skeleton.samples))
-            return cuda.backend.pinned(result) if self._pins else result
+            result = ours(skeleton) if ours else collate(skeleton.restore(skeleton.samples))
+            return pin_batch(result) if self._pins else result
         except Exception as error:
             return Failure(error)
 

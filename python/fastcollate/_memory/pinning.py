@@ -1,16 +1,31 @@
-"""Pinned batches. Torch owns and recycles their memory; we only count it."""
+"""Pinned batches. Torch owns and recycles their memory, and we hold it to the rank's limit.
+
+Torch rounds a block up to a power of two, and keeps it locked after its tensor has died. So each
+block that we have been given counts, until we have torch release its cache.
+"""
 
 import math
+import os
+import threading
 import warnings
 import weakref
+from collections import Counter
+from collections.abc import Iterable
 
 import torch
 
-from . import cuda, settings
+from .. import _core, _system
+from .._compat.accelerator import empty_host_cache
+from . import accelerator, fallbacks
 
-# The live blocks by size, each set holding weak references that remove themselves. A storage can
-# die on any thread, also in the middle of this code, so there is no total to keep and no lock.
-_live: dict[int, weakref.WeakSet[torch.UntypedStorage]] = {}
+Request = tuple[tuple[int, ...], torch.dtype]
+
+_ASK_FIRST_BYTES = 16 << 20  # the kernel cannot swap locked memory, and would kill us instead
+
+_lock = threading.RLock()
+_blocks: dict[int, set[int]] = {}  # by size, the addresses of those that count
+# Those of them that are in use. A storage can die on any thread, also in the middle of this code.
+_live: dict[int, weakref.WeakValueDictionary[int, torch.UntypedStorage]] = {}
 _warned = False
 
 
@@ -23,39 +38,124 @@ def _warn_once(cause: str) -> None:
 
 def possible() -> bool:
     """Whether a request to pin can be met. Warns the first time that it cannot."""
-    if cuda.backend.available():
+    if any(_blocks.values()) or _worker.stock is not None or accelerator.can_pin():
         return True
     _warn_once("pin_memory=True needs an accelerator and none was found")
     return False
 
 
-def bytes_in_use() -> int:
-    return sum(size * len(blocks) for size, blocks in list(_live.items()))
+def locked_bytes() -> int:
+    with _lock:
+        return sum(size * len(addresses) for size, addresses in _blocks.items())
 
 
-def holds(tensor: torch.Tensor) -> bool:
-    return any(tensor.untyped_storage() in blocks for blocks in list(_live.values()))
+def _cached_bytes() -> int:
+    return sum(size * (len(known) - len(_live[size])) for size, known in _blocks.items())
 
 
-def _block_size(shape: list[int], dtype: torch.dtype) -> int:
-    """Torch rounds a pinned block up to a power of two."""
-    return 1 << (math.prod(shape) * dtype.itemsize - 1).bit_length()
+def release_cache() -> None:
+    """Unlocks the blocks that no tensor uses."""
+    with _lock:
+        if _cached_bytes() and empty_host_cache:
+            before = locked_bytes()
+            empty_host_cache()
+            _blocks.update({size: set(_live[size]) for size in _blocks})
+            _core.count_outside(locked_bytes() - before)
 
 
-def allocate(shape: list[int], dtype: torch.dtype) -> torch.Tensor | None:
-    """A pinned tensor, or None if the driver has no more to give."""
-    try:
-        tensor = cuda.backend.empty_pinned(shape, dtype)
-    except RuntimeError as error:
-        _warn_once(f"torch could not allocate pinned memory: {error}")
+def _make_room(size: int) -> bool:
+    if not _core.make_room(size) and _core.make_room(max(0, size - _cached_bytes())):
+        release_cache()
+    return _core.make_room(size) and (size < _ASK_FIRST_BYTES or _system.has_room(size))
+
+
+def _allocate(shape: list[int], dtype: torch.dtype) -> torch.Tensor | None:
+    size = 1 << (math.prod(shape) * dtype.itemsize - 1).bit_length()
+    known = _blocks.setdefault(size, set())
+    live = _live.setdefault(size, weakref.WeakValueDictionary())
+    cached = len(known) > len(live)
+    if not (cached or _make_room(size)):
         return None
-    size = _block_size(shape, dtype)
-    (_live.get(size) or _live.setdefault(size, weakref.WeakSet())).add(tensor.untyped_storage())
+    tensor = accelerator.empty_pinned(shape, dtype)
+    address = tensor.data_ptr()
+    if address not in _blocks[size]:
+        _blocks[size].add(address)
+        _core.count_outside(size)
+        if cached and not _core.make_room(0):  # a copy from the cached one was still in flight
+            del tensor
+            release_cache()
+            return None
+    live[address] = tensor.untyped_storage()
     return tensor
 
 
-def allocate_within_limit(shape: list[int], dtype: torch.dtype) -> torch.Tensor | None:
-    """As `allocate`, but None where that would pass the memory limit."""
-    if bytes_in_use() + _block_size(shape, dtype) > settings.share().memory_limit:
+def allocate(shape: list[int], dtype: torch.dtype) -> torch.Tensor | None:
+    """A pinned tensor, or None if the limit or the driver allows no more."""
+    if (stock := _worker.stock) is not None:
+        return stock.take((tuple(shape), dtype))
+    try:
+        with _lock:
+            tensor = _allocate(shape, dtype)
+    except RuntimeError as error:
+        _warn_once(f"torch could not allocate pinned memory: {error}")
         return None
-    return allocate(shape, dtype)
+    if tensor is None:
+        fallbacks.count("no room to pin", "raise configure(memory_limit=...)")
+    return tensor
+
+
+def pinned_copy(tensor: torch.Tensor, threads: int) -> torch.Tensor:
+    """In the same memory format. The tensor itself if it is pinned, or if there is no room."""
+    if tensor.is_pinned():
+        return tensor
+    strides = torch.empty_like(tensor, device="meta").stride()
+    ordered = tensor.permute(sorted(range(tensor.ndim), key=lambda dim: -strides[dim]))
+    if (copy := allocate(list(ordered.shape), tensor.dtype)) is None:
+        return tensor
+    _core.stack_arrays((ordered,), _core.Target(threads), copy[None])
+    return copy.as_strided_(tensor.shape, strides)
+
+
+class Stock:
+    """Pinned tensors that the iterating thread allocates for one task of a worker thread.
+
+    An allocation by the worker itself would break a graph capture that is going on elsewhere.
+    """
+
+    def __init__(self, requests: Iterable[Request] = ()) -> None:
+        self.requests: Counter[Request] = Counter()  # that the task has made, met or not
+        self._tensors: dict[Request, list[torch.Tensor | None]] = {}
+        for shape, dtype in requests:
+            with torch.inference_mode(False):
+                self._tensors.setdefault((shape, dtype), []).append(allocate(list(shape), dtype))
+
+    def take(self, request: Request) -> torch.Tensor | None:
+        self.requests[request] += 1
+        tensors = self._tensors.get(request)
+        return tensors.pop() if tensors else None
+
+    def clear(self) -> None:
+        self._tensors = {}
+
+
+class _Worker(threading.local):
+    stock: Stock | None = None
+
+
+_worker = _Worker()
+
+
+def use_stock(stock: Stock | None = None) -> None:
+    """From now on this thread pins only what is in that stock, or else nothing."""
+    _worker.stock = stock or Stock()
+
+
+def _start_over() -> None:
+    global _lock
+    _lock = threading.RLock()
+    _blocks.clear()
+    _live.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_start_over)

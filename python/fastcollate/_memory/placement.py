@@ -8,7 +8,7 @@ import torch
 
 from .. import _core
 from .._compat import tensors
-from . import cuda, pinning, settings
+from . import pinning, settings
 
 _target = functools.cache(_core.Target)
 
@@ -31,16 +31,20 @@ def _allocate_in_torch_shared_memory(shape: list[int], dtype: torch.dtype) -> to
     return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, shape, layout.stride())
 
 
-def choose(pin_memory: bool | None = None, threads: int | None = None) -> _core.Target:
-    """Where this process puts a batch now, and with how many threads."""
+def choose(
+    pin_memory: bool | None = None, threads: int | None = None, loader_pins: bool = False
+) -> _core.Target:
+    """Where this process puts a batch now, and with how many threads.
+
+    A copy from pinned memory is really asynchronous, so a loop that is right for a pageable batch
+    may be wrong for a pinned one. Hence None pins only what the loader would pin anyway: here if
+    `loader_pins`, and for a worker's batch if it arrives on the loader's pin thread.
+    """
     share = settings.share()
     threads = threads or share.threads
-    if share.worker is not None:  # which never touches CUDA
+    if share.worker is not None:  # which never touches an accelerator
         allocate = None if can_use_slabs() else _allocate_in_torch_shared_memory
-        return _target(threads, True, bool(pin_memory), allocate)
-    if pin_memory is None:
-        if cuda.backend.initialized():
-            return _target(threads, False, False, pinning.allocate_within_limit)
-    elif pin_memory and pinning.possible():
+        return _target(threads, True, pin_memory, allocate)
+    if (loader_pins if pin_memory is None else pin_memory) and pinning.possible():
         return _target(threads, False, False, pinning.allocate)
     return _target(threads)

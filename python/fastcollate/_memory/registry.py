@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 from .. import _core
-from .cuda import CopyStream
+from .accelerator import CopyStream
 
 
 class _Registration(NamedTuple):

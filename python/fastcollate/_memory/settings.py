@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 from torch.utils.data import get_worker_info
 
-from .. import _core, _system
+from .. import _core, _ranks, _system
 from .._compat import Missing, processes
 from .._errors import integer_argument, threads_argument
+from . import pinning
 
 # A few threads saturate a memory bus. More only add to the time it takes to wake them.
 MOST_THREADS = 16
@@ -19,7 +20,7 @@ class Share(NamedTuple):
     """What one process may use."""
 
     threads: int
-    memory_limit: int
+    memory_limit: int  # for the whole rank
     worker: object  # the WorkerInfo that this was worked out for, or None
 
 
@@ -28,16 +29,17 @@ on_worker_start: list[Callable[[], None]] = []  # called before a worker's first
 
 
 def configure(*, threads: int | None = None, memory_limit: int | None = None) -> None:
-    """Sets the budgets of this process. Workers that it starts later divide them among themselves.
+    """Sets the budgets of this process and of the workers that it starts later.
 
     An argument left at None keeps its value. With no arguments, both return to their defaults.
 
     Args:
-        threads: The most threads that copy one batch. The default is the CPUs that the affinity
-            mask and the cgroup allow, divided among the local ranks, and at most 16.
-        memory_limit: The most bytes of buffers to keep for reuse. Beyond it, batches get buffers
-            that are freed after one use. The default is a quarter of the machine's or the cgroup's
-            memory, divided among the local ranks.
+        threads: The most threads that copy one batch. A loader's workers divide them. The default
+            is this rank's share of the CPUs, and at most 16.
+        memory_limit: The most bytes of buffers, shared slabs and pinned blocks to keep, for all
+            loaders and workers together. Beyond it, batches get buffers that are freed after one
+            use. The default is a quarter of this rank's share of the machine's or the cgroup's
+            memory, and of the address space that its rlimits leave.
     """
     changes = {}
     if threads is not None:
@@ -49,11 +51,8 @@ def configure(*, threads: int | None = None, memory_limit: int | None = None) ->
     config["fastcollate"] = {**config.get("fastcollate", {}), **changes} if changes else {}
     _forget()
     share()
-
-
-def rank_cpus() -> int:
-    """The CPUs for one training process and its workers."""
-    return max(1, _system.cpu_count() // _system.local_ranks())
+    if not _core.make_room(0):
+        pinning.release_cache()
 
 
 def share() -> Share:
@@ -69,12 +68,15 @@ def share() -> Share:
     if "threads" in chosen:
         threads = chosen["threads"] // workers
     else:
-        threads = min(rank_cpus() // workers, MOST_THREADS)
+        threads = min(_ranks.rank_cpus() // workers, MOST_THREADS)
     limit = chosen.get("memory_limit")
     if limit is None:
-        limit = _system.total_memory() // _DEFAULT_MEMORY_FRACTION // _system.local_ranks()
-    _share = known = Share(max(1, threads), limit // workers, worker)
-    _core.set_memory_limit(known.memory_limit)
+        memory = min(_system.total_memory() // _ranks.local_ranks(), _system.address_space_left())
+        limit = memory // _DEFAULT_MEMORY_FRACTION
+    # A loader's workers have consecutive seeds, so the first names the loader. 0 is this process.
+    group = ((worker.seed - worker.id) % 2**63) + 1 if worker else 0
+    _core.set_memory_limit(limit, limit // workers, group)
+    _share = known = Share(max(1, threads), limit, worker)
     return known
 
 

@@ -1,5 +1,6 @@
 """Counters, and the workers' reports that add to them."""
 
+import operator
 import os
 import threading
 from collections import Counter
@@ -8,7 +9,7 @@ from typing import TypedDict
 from .. import _core
 from . import fallbacks, pinning
 
-CounterUpdate = tuple[dict[str, int], dict[fallbacks.Cause, int]]  # a worker's new counts
+CounterUpdate = tuple[tuple[int, ...], dict[fallbacks.Cause, int]]  # a worker's new counts
 _COUNTS = ("reused", "allocated", "unkept")
 
 
@@ -27,7 +28,7 @@ class _Counters:
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self.from_workers: Counter[str] = Counter()
-        self.reported: Counter[str] = Counter()
+        self.reported = 0, 0, 0
 
 
 _counters = _Counters()
@@ -36,15 +37,15 @@ _counters = _Counters()
 def take_update() -> CounterUpdate:
     """What has happened in this worker since its last report."""
     with _counters.lock:
-        private, shared = _core.pool_stats(False), _core.pool_stats(True)
-        counts = Counter({name: private[name] + shared[name] for name in _COUNTS})
-        old, _counters.reported = _counters.reported, counts
-    return dict(counts - old), fallbacks.take_unsent()
+        old, new = _counters.reported, _core.pool_counts()
+        _counters.reported = new
+    return () if old == new else tuple(map(operator.sub, new, old)), fallbacks.take_unsent()
 
 
 def add_update(update: CounterUpdate) -> None:
     with _counters.lock:
-        _counters.from_workers.update(update[0])
+        for name, more in zip(_COUNTS, update[0], strict=False):
+            _counters.from_workers[name] += more
     for cause, times in update[1].items():
         fallbacks.add(cause, times)
 
@@ -63,7 +64,7 @@ def stats() -> Stats:
         These describe what this process holds now, its workers' slabs included:
 
         - ``buffers``, ``bytes_in_use`` and ``bytes_idle``.
-        - ``bytes_pinned``: live batches in torch's pinned memory.
+        - ``bytes_pinned``: the pinned blocks that our batches took, in use or cached by torch.
 
         ``fallbacks`` maps each reason for taking a slower path to how often that happened.
     """
@@ -80,15 +81,19 @@ def stats() -> Stats:
         buffers=total["buffers"],
         bytes_in_use=total["bytes_in_use"],
         bytes_idle=total["bytes_idle"],
-        bytes_pinned=pinning.bytes_in_use(),
+        bytes_pinned=pinning.locked_bytes(),
         fallbacks=fallbacks.totals(),
     )
 
 
 def empty_cache() -> None:
-    """Frees this process's idle buffers. Batches in use, and running workers' buffers, stay."""
+    """Frees this process's idle buffers and pinned blocks now. Batches in use stay.
+
+    Running workers free theirs after a few idle seconds.
+    """
     _core.forget_dead_workers()
     _core.free_idle_memory()
+    pinning.release_cache()
 
 
 def _start_over() -> None:

@@ -9,9 +9,11 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from ..._compat.loaders import STATUS_CHECK_SECONDS
 from ..._errors import WorkerError
-from ..._memory import cuda
+from ..._memory import accelerator, pinning
 from ..._torch_state import TorchState
 from ..config import LoaderConfig
 from ..source import GRACE_SECONDS, Failure
@@ -33,6 +35,7 @@ def stop_if_cancelled() -> None:
 
 def _serve(job: Callable[[Any], Any], start: Callable[[], None], tasks: Any, results: Any) -> None:
     started = False
+    pinning.use_stock()
     while (entry := tasks.get()) is not None:
         _current.cancelled, state, key, task = entry
         try:
@@ -50,11 +53,11 @@ def _serve(job: Callable[[Any], Any], start: Callable[[], None], tasks: Any, res
 
 
 def _starter(config: LoaderConfig, worker_id: int) -> Callable[[], None]:
-    device = cuda.backend.current_device() if cuda.backend.initialized() else None
+    device = accelerator.chosen_device()
 
     def start() -> None:
-        if device is not None:  # a new thread begins on device 0
-            cuda.backend.set_device(device)
+        if device:  # for a dataset that uses CUDA itself
+            torch.cuda.set_device(device)
         if config.worker_init_fn is not None:
             config.worker_init_fn(worker_id)
 
