@@ -7,7 +7,11 @@ from .._progress import aligned, duration
 from .runner import Measurement
 from .workload import OURS, Workload
 
-METRICS = {"peak_bytes": "peak memory", "setup_seconds": "time to search"}
+METRICS = {
+    "peak_bytes": "peak memory",
+    "idle_bytes": "idle memory, allowing one batch",
+    "setup_seconds": "time to search",
+}
 
 
 def summarize(workload: Workload, results: Mapping[str, Measurement]) -> dict[str, Any]:
@@ -15,7 +19,10 @@ def summarize(workload: Workload, results: Mapping[str, Measurement]) -> dict[st
     goals = []
     for goal in workload.goals:
         best = min(goal.baselines, key=lambda name: getattr(results[name], goal.metric))
-        ratio = getattr(results[best], goal.metric) / (getattr(ours, goal.metric) or 1)
+        allowance = workload.batch_bytes if goal.metric == "idle_bytes" else 0
+        ratio = (getattr(results[best], goal.metric) + allowance) / (
+            getattr(ours, goal.metric) or 1
+        )
         goals.append({"against": best, "metric": goal.metric, "goal": goal.ratio, "ratio": ratio})
     return {
         "name": workload.name,

@@ -27,9 +27,18 @@ def page_faults(pid: int) -> int:
     return sum(int(count) for member in family(pid) for count in _stat(member)[7:11])
 
 
-def proportional_memory(pid: int) -> int:
-    """PSS, in which a page that several processes map counts once."""
-    return sum(read_table(PROC / f"{p}/smaps_rollup").get("Pss", 0) for p in family(pid)) << 10
+def proportional_memory(pid: int, *, alone: bool = False) -> int:
+    """PSS, in which a page that several processes map counts once.
+
+    Where nothing else is running, shared files count whether a process has mapped them or not. Only
+    the machine's total tells that, so the result is then good only for differences.
+    """
+    tables = [read_table(PROC / f"{member}/smaps_rollup") for member in family(pid)]
+    total = sum(table.get("Pss", 0) for table in tables)
+    if alone:
+        total -= sum(table.get("Pss_Shmem", 0) for table in tables)
+        total += read_table(PROC / "meminfo").get("Shmem", 0)
+    return total << 10
 
 
 def reset_peak_resident(pid: int) -> None:
@@ -41,14 +50,14 @@ def peak_resident(pid: int) -> int:
     return read_table(PROC / f"{pid}/status").get("VmHWM", 0) << 10
 
 
-def peak_proportional(pid: int, during: Callable[[], object]) -> int:
+def peak_proportional(pid: int, during: Callable[[], object], *, alone: bool = False) -> int:
     """The kernel keeps no peak of PSS, so this samples it, which slows the processes down."""
     samples = [0]
     done = threading.Event()
 
     def sample() -> None:
         while not done.wait(0.02):
-            samples.append(proportional_memory(pid))
+            samples.append(proportional_memory(pid, alone=alone))
 
     sampler = threading.Thread(target=sample)
     sampler.start()
@@ -57,4 +66,4 @@ def peak_proportional(pid: int, during: Callable[[], object]) -> int:
     finally:
         done.set()
         sampler.join()
-    return max(*samples, proportional_memory(pid))
+    return max(*samples, proportional_memory(pid, alone=alone))

@@ -20,6 +20,7 @@ from .workload import Trial, Workload
 
 _ROUND_SECONDS = 0.05  # a round repeats a short step for this long
 _WARM_UP_SECONDS = 0.2
+_COLD_SECONDS = 4  # a contender that has waited this long for its turn warms up again
 _LEAST_ROUNDS = 3
 _SETTLE_SECONDS = 0.02  # for the threads of the contender before to stop spinning
 
@@ -34,6 +35,7 @@ class Measurement(NamedTuple):
     page_faults: float  # per batch
     peak_bytes: int  # beyond the samples
     setup_seconds: float  # before the first batch was asked for
+    idle_bytes: int  # beyond the samples, after the workload's pause; 0 if it has none
 
 
 def _time(trial: Trial, repeats: int) -> float:
@@ -71,8 +73,12 @@ def _serve(pipe: Connection, workload: Workload, contender: str, threads: int | 
             seconds = _time(trial, 1)
         repeats = max(1, int(_ROUND_SECONDS / (seconds * trial.batches)))
         pipe.send((repeats * trial.batches, trial.has_workers, setup))
+        rested = time.perf_counter() + _COLD_SECONDS
         while pipe.recv():
+            if time.perf_counter() > rested and seconds * trial.batches < _COLD_SECONDS:
+                _time(trial, 1)
             pipe.send(_time(trial, repeats))
+            rested = time.perf_counter() + _COLD_SECONDS
     except (EOFError, BrokenPipeError):
         pass
     except Exception:
@@ -102,6 +108,7 @@ class Runner:
         self._rounds: list[float] = []
         self._has_other_goal = any(goal.metric != "seconds" for goal in workload.goals)
         self._peak = 0
+        self._idle_seconds = workload.idle_seconds
 
     def __enter__(self) -> "Runner":
         self._process.start()
@@ -118,12 +125,15 @@ class Runner:
         """Comes before the first round."""
         resources.reset_peak_resident(self._pid)
         self._resident = resources.peak_resident(self._pid)
-        self._proportional = resources.proportional_memory(self._pid)
+        self._proportional = self._memory()
         if self._has_other_goal:  # then the peak gets a round of its own, and slows no set-up
             self._prepare()
         else:
             self._peak = resources.peak_proportional(self._pid, self._prepare)
         self._faults = resources.page_faults(self._pid)
+
+    def _memory(self) -> int:
+        return resources.proportional_memory(self._pid, alone=bool(self._idle_seconds))
 
     def _prepare(self) -> None:
         self._batches, self._has_workers, self._setup = self._ask()
@@ -162,14 +172,18 @@ class Runner:
         """Of the rounds so far, which must be two or more."""
         faults = resources.page_faults(self._pid) - self._faults
         if self._has_workers:
-            highest = self._peak or resources.peak_proportional(self._pid, self._ask)
+            highest = self._peak or resources.peak_proportional(
+                self._pid, self._ask, alone=bool(self._idle_seconds)
+            )
             peak = highest - self._proportional
         else:
             peak = resources.peak_resident(self._pid) - self._resident
         low, median, high = statistics.quantiles(self._rounds, n=4, method="inclusive")
         batches = self._batches * len(self._rounds)
         spread = (high - low) / median
-        return Measurement(median, spread, faults / batches, max(peak, 0), self._setup)
+        time.sleep(self._idle_seconds)
+        idle = max(0, self._memory() - self._proportional) if self._idle_seconds else 0
+        return Measurement(median, spread, faults / batches, max(peak, 0), self._setup, idle)
 
 
 def measure(

@@ -51,6 +51,7 @@ class Workload:
     footprint: int = 4  # the most memory that a contender needs, in batches
     resident_bytes: int = 0  # that its data takes besides, if that is much
     runs_ahead: tuple[str, ...] = ()  # contenders that go on loading between rounds
+    idle_seconds: float = 0  # if not 0, memory is measured again after a pause this long
     quick: bool = False  # in the default run
     needs_cuda: bool = False
 

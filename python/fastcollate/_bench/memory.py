@@ -1,0 +1,188 @@
+"""Workloads for memory, and for the cost of a field when there are very many."""
+
+import importlib
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils import data as stock
+
+from .. import _dataloader
+from .._collate.api import pad, stack
+from .._tuning.reading import read
+from .workload import OURS, START_METHOD, TORCH, Goal, Trial, Workload, bare_call
+
+_MIB = 1 << 20
+_FIELD = 1 << 14  # float32 elements in the smallest field that takes a buffer
+_IDLE_SECONDS = 10
+_Contenders = dict[str, Callable[[Any], Trial]]
+
+
+def _ones(count: int) -> torch.Tensor:
+    """Takes no memory, so that only the batches are measured."""
+    return torch.ones(()).expand(count)
+
+
+def _loader(
+    samples: Any, size: int | None, workers: int, kind: Any = stock.DataLoader, **more: Any
+) -> Any:
+    options = {"persistent_workers": True, "multiprocessing_context": START_METHOD} | more
+    return kind(samples, size, num_workers=workers, **options)
+
+
+def _epochs(loaders: int, collate: Any, data: tuple[list[torch.Tensor], int]) -> Trial:
+    sources = [_loader(*data, 4, collate_fn=collate) for _ in range(loaders)]
+
+    def step() -> None:
+        for source in sources:
+            for batch in source:
+                read(batch)
+
+    return Trial(step, sum(map(len, sources)), has_workers=True)
+
+
+def _heavy_tailed(size: int) -> tuple[list[torch.Tensor], int]:
+    lengths = (np.random.default_rng(0).pareto(1.1, 400 * size) + 1) * 10_000
+    return [_ones(int(length)) for length in np.minimum(lengths, 2e6)], size
+
+
+def _equal(size: int) -> tuple[list[torch.Tensor], int]:
+    return [_ones(_MIB)] * (32 * size), size
+
+
+def _measured(
+    name: str, title: str, size: int, sample_bytes: int, data: Any, contenders: _Contenders
+) -> Workload:
+    goals = Goal(0.67, (TORCH,), "peak_bytes"), Goal(1, (TORCH,), "idle_bytes")
+    return Workload(
+        f"memory-{name}",
+        title,
+        size,
+        sample_bytes,
+        data,
+        contenders,
+        goals,
+        footprint=40,
+        runs_ahead=tuple(contenders),
+        idle_seconds=_IDLE_SECONDS,
+    )
+
+
+def _collating(loaders: int, ours: Any, theirs: Any) -> _Contenders:
+    return {OURS: partial(_epochs, loaders, ours), TORCH: partial(_epochs, loaders, theirs)}
+
+
+class _Masked(stock.Dataset[Any]):
+    def __init__(self, _: int) -> None:
+        pass
+
+    def __len__(self) -> int:
+        return 100
+
+    def __getitem__(self, index: int) -> dict[str, torch.Tensor]:
+        return {"image": torch.ones(2 * _MIB + index), "mask": torch.ones(_FIELD)}
+
+
+def _keep_masks(kind: Any, dataset: _Masked) -> Trial:
+    source = _loader(dataset, None, 2, kind, persistent_workers=False)
+    kept: list[torch.Tensor] = []
+
+    def step() -> None:
+        kept.clear()
+        kept.extend(item["mask"] for item in source)
+
+    return Trial(step, len(dataset), has_workers=True)
+
+
+def _allow_descriptors() -> None:
+    """Torch takes one for each field on its way."""
+    if sys.platform == "linux":
+        resource = importlib.import_module("resource")
+        resource.setrlimit(
+            resource.RLIMIT_NOFILE, [resource.getrlimit(resource.RLIMIT_NOFILE)[1]] * 2
+        )
+
+
+def _wide(collate: Any, count: int) -> Trial:
+    _allow_descriptors()
+    samples = [dict.fromkeys(range(count), _ones(_FIELD))] * max(3, 3000 // count)
+    source = _loader(samples, 1, 1, collate_fn=collate, prefetch_factor=1)
+    return Trial(lambda: sum(map(len, source)), len(samples) * count, has_workers=True)
+
+
+def _held(collate: Any, count: int) -> Trial:
+    _allow_descriptors()
+    samples = [dict.fromkeys(range(10), _ones(_FIELD))] * 50
+    source = _loader(samples, 1, 2, collate_fn=collate)
+    kept: list[object] = []
+    while len(kept) < count // 10:
+        kept += list(source)[: count // 10 - len(kept)]
+    return Trial(lambda: (kept, sum(map(len, source))), 500, has_workers=True)
+
+
+def _idle(collate: Any, count: int) -> Trial:
+    samples = [torch.ones(_FIELD)]
+    kept = [collate(samples) for _ in range(count)]
+    kept.clear()
+    return bare_call(collate, samples)
+
+
+def _fields(name: str, title: str, run: Callable[[Any, int], Trial], count: int) -> Workload:
+    contenders: _Contenders = {
+        OURS: partial(run, stack),
+        TORCH: partial(run, stock.default_collate),
+    }
+    title = f"time for each field of 64 KiB, {title}"
+    return Workload(
+        f"fields-{name}-{count}", title, count, 4 * _FIELD, int, contenders, (Goal(1, (TORCH,)),)
+    )
+
+
+def workloads() -> list[Workload]:
+    padded = _collating(1, pad, partial(pad_sequence, batch_first=True))
+    kinds = {OURS: _dataloader.DataLoader, TORCH: stock.DataLoader}
+    masks: _Contenders = {name: partial(_keep_masks, kind) for name, kind in kinds.items()}
+    counted = (
+        ("wide", "{n} in one sample, from a worker", _wide),
+        ("held", "from workers, with {n} held", _held),
+        ("idle", "after {n} were kept and dropped", _idle),
+    )
+    return [
+        _measured(
+            "ragged",
+            "heavy-tailed lengths padded, batch {n}, 4 workers",
+            8,
+            870_000,
+            _heavy_tailed,
+            padded,
+        ),
+        _measured(
+            "equal",
+            "batches of {n} x 4 MiB, 4 workers",
+            8,
+            4 * _MIB,
+            _equal,
+            _collating(1, stack, None),
+        ),
+        _measured(
+            "loaders",
+            "three loaders in turn, batches of {n} x 4 MiB, 4 workers each",
+            8,
+            4 * _MIB,
+            _equal,
+            _collating(3, stack, None),
+        ),
+        _measured(
+            "masks",
+            "keeping the 64 KiB masks of 100 items of 8 MiB, batch_size=None",
+            1,
+            8 * _MIB,
+            _Masked,
+            masks,
+        ),
+        *(_fields(*kind, count) for kind in counted for count in (10, 1000, 10_000)),
+    ]
