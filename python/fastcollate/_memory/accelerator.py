@@ -126,11 +126,17 @@ class CopyStream:
         return int(status) == 0
 
 
-_copy_stream = functools.cache(CopyStream)
+_copy_streams: dict[int, CopyStream] = {}
+
+
+def finish_copies() -> None:
+    for stream in () if in_bad_fork() else list(_copy_streams.values()):
+        stream.mark().synchronize()
 
 
 def copy_stream(device: torch.device) -> CopyStream:
     """The one for that CUDA device: torch hands out only 32 streams, and then the same again."""
     _spare_forked_children()
     index: int | None = device.index
-    return _copy_stream(torch.cuda.current_device() if index is None else index)
+    index = torch.cuda.current_device() if index is None else index
+    return _copy_streams.get(index) or _copy_streams.setdefault(index, CopyStream(index))

@@ -58,6 +58,7 @@ def release_cache() -> None:
     with _lock:
         if _cached_bytes() and empty_host_cache:
             before = locked_bytes()
+            accelerator.finish_copies()  # or torch would keep the blocks that they read
             empty_host_cache()
             _blocks.update({size: set(_live[size]) for size in _blocks})
             _core.count_outside(locked_bytes() - before)
