@@ -1,6 +1,8 @@
-"""Runs every benchmark, and rewrites the tables and the chart in docs/.
+"""Runs benchmarks, and rewrites the tables and the chart in docs/.
 
-python bench/publish.py [--save FILE | --load FILE]
+python bench/publish.py [WORKLOAD ...] [--save FILE | --load FILE]
+
+A table is rewritten if any of its workloads is named, so name all of them.
 """
 
 import argparse
@@ -118,6 +120,8 @@ def rewrite_page(results):
     def fill(match):
         kind, pattern = match[2], match[3]
         chosen = [w for w in results["workloads"] if re.fullmatch(pattern.strip(), w["name"])]
+        if kind != "machine" and not chosen:
+            return match[0]
         body = describe(results["machine"]) if kind == "machine" else makers[kind](chosen)
         return f"{match[1]}\n\n{body}\n\n<!-- end -->"
 
@@ -161,16 +165,27 @@ def draw_chart(results, path):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", default=["*"], help="names or patterns")
     parser.add_argument("--save", type=Path, help="keep the measurements, as JSON")
     parser.add_argument("--load", type=Path, help="use these instead of measuring")
     options = parser.parse_args()
-    command = [sys.executable, "-m", "fastcollate", "bench", "*", "--json", "--seconds", "1"]
+    command = [
+        sys.executable,
+        "-m",
+        "fastcollate",
+        "bench",
+        *options.names,
+        "--json",
+        "--seconds",
+        "1",
+    ]
     measured = options.load.read_bytes() if options.load else subprocess.check_output(command)
     if options.save:
         options.save.write_bytes(measured)
     results = json.loads(measured)
     rewrite_page(results)
-    draw_chart(results, DOCS / "epochs.svg")
+    if CHARTED.keys() <= {workload["name"] for workload in results["workloads"]}:
+        draw_chart(results, DOCS / "epochs.svg")
 
 
 if __name__ == "__main__":
