@@ -37,7 +37,7 @@ Departure::Way way_of(const Owned& block, size_t bytes = kSize) {
 }
 
 struct NoLeaks {
-  NoLeaks() { set_memory_limit(size_t{1} << 30, size_t{1} << 30, 0); }
+  NoLeaks() { set_memory_limit(size_t{1} << 30, 0, 1); }
   ~NoLeaks() {
     free_idle_memory();
     CHECK(pool_for(Place::kPrivate).stats().buffers == 0);
@@ -136,7 +136,7 @@ TEST_CASE_FIXTURE(NoLeaks, "slabs leave half the descriptors and then travel by 
   Forked child([] {
     const rlimit limit{64, 64};
     if (setrlimit(RLIMIT_NOFILE, &limit) != 0) return false;
-    set_memory_limit(SIZE_MAX / 2, SIZE_MAX / 2, 0);
+    set_memory_limit(SIZE_MAX, 0, 1);
     std::vector<Owned> held;
     for (int i = 0; i < 80; ++i) held.push_back(filled(1, Place::kShared));
     const PoolStats slabs = pool_for(Place::kShared).stats();

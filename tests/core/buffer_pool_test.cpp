@@ -117,7 +117,7 @@ TEST_CASE_FIXTURE(FakePool, "the smallest buffer that fits is chosen") {
 
 TEST_CASE_FIXTURE(FakePool, "buffers that no longer fit the work are freed") {
   leave_idle({8 * kSize});
-  for (int i = 0; i < 4; ++i) take();
+  take();
   CHECK(FakeBuffer::alive == 2);
   for (int i = 0; i < 100; ++i) take();
   CHECK(FakeBuffer::alive == 1);

@@ -132,9 +132,9 @@ TEST_CASE_FIXTURE(Link, "slabs that share a file give their pages back one by on
 }
 
 TEST_CASE_FIXTURE(Link, "a worker finds the rank's ledger in a slab that has been received") {
-  ledger.set_limit(3 * kSize, 3 * kSize, RankLedger::kOwnProcess);
+  ledger.set_limit(3 * kSize, RankLedger::kOwnProcess, 1);
   ledger.add(2 * kSize);
-  worker.ledger.set_limit(3 * kSize, 3 * kSize, 1);
+  worker.ledger.set_limit(3 * kSize, 1, 1);
   const Ticket ticket = send(filled(1));
   CHECK(worker.ledger.has_room(kSize));
   consumer.receive(ticket);

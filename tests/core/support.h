@@ -39,7 +39,7 @@ struct LonePool : OwnLedger, BufferPool {
   explicit LonePool(Factory factory) : BufferPool(std::move(factory), ledger) {}
 
   void set_limits(size_t bytes, size_t descriptors) {
-    ledger.set_limit(bytes, bytes, RankLedger::kOwnProcess);
+    ledger.set_limit(bytes, RankLedger::kOwnProcess, 1);
     set_descriptor_limit(descriptors);
     make_room(0);
   }

@@ -4,6 +4,7 @@ import contextlib
 import os
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 import torch
@@ -92,9 +93,18 @@ def test_idle_loader_gives_everything_back(mode):
 
 
 def test_rare_huge_batch_does_not_leave_its_buffer():
-    for step in range(200):
+    for step in range(300):
         stack(rows(count=400 if step == 100 else 4 + step % 20))
     assert stats()["bytes_idle"] < 2 * MIB
+
+
+def test_batches_whose_sizes_span_several_octaves_reuse_their_buffers():
+    lengths = np.exp(np.random.default_rng(0).normal(9.5, 0.6, (600, 8))).max(axis=1)
+    counted = Counts()
+    for length in lengths:
+        batch = stack([torch.ones(()).expand(int(length))] * 8)
+    assert batch.all()
+    assert counted.reused > 0.95 * 600
 
 
 def test_large_buffer_outlasts_small_calls_between_its_uses():

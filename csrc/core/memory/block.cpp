@@ -116,8 +116,8 @@ SlabMappings& slab_mappings() { return memory.mappings; }
 
 RankLedger& rank_ledger() { return memory.ledger; }
 
-void set_memory_limit(size_t rank_bytes, size_t share_bytes, uint64_t group) {
-  memory.ledger.set_limit(rank_bytes, share_bytes, group);
+void set_memory_limit(size_t bytes, uint64_t group, size_t group_size) {
+  memory.ledger.set_limit(bytes, group, group_size);
   memory.shared_pool.set_descriptor_limit(
       std::min(kMostKeptFiles, platform::descriptor_limit() / 4));
   make_room(0);

@@ -24,7 +24,7 @@ BufferPool& pool_for(Place place);
 SlabMappings& slab_mappings();
 RankLedger& rank_ledger();
 // As RankLedger::set_limit.
-void set_memory_limit(size_t rank_bytes, size_t share_bytes, uint64_t group);
+void set_memory_limit(size_t bytes, uint64_t group, size_t group_size);
 // Whether the ledger has room for that much, once idle buffers have made way.
 bool make_room(size_t bytes);
 void free_idle_memory();

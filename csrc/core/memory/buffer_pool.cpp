@@ -63,11 +63,12 @@ BufferPool::Lease BufferPool::allocate(size_t bytes, int threads) {
     Buffers doomed;
     const std::lock_guard lock(mutex_);
     ledger_.note_growth();
-    // The new buffer can stand in for a somewhat smaller one. So growing batches leave no trail.
+    // The new buffer can stand in for a slightly smaller one, and while batches grow for any that
+    // it fits. So they leave no trail.
+    const bool growing = bytes >= std::max(recent_.largest, earlier_.largest);
     if (auto next = by_capacity_.lower_bound(bytes); next != by_capacity_.begin()) {
-      if (Buffer* smaller = (--next)->second; fits(capacity, smaller->capacity_)) {
-        evict(*smaller, doomed);
-      }
+      Buffer& smaller = *(--next)->second;
+      if (smaller.capacity_ > capacity / 4 * (growing ? 2 : 3)) evict(smaller, doomed);
     }
     make_room(capacity, doomed);
     forks = forks_;
@@ -217,19 +218,23 @@ void BufferPool::collect(size_t most, Buffers& doomed) {
   }
 }
 
-// Idle buffers may hold twice what the most that were in use would at the mean size. So equal
-// batches keep all theirs, and a rare, huge batch does not leave its buffer behind.
+// A loader's pools may keep twice what it has had in use at once. Its workers seldom meet their
+// largest batches at the same time, so each counts its usual need, and little of its peak beyond.
 void BufferPool::trim(Buffers& doomed) {
   const uint64_t most_in_use = std::max(recent_.most_in_use, earlier_.most_in_use);
   const uint64_t mean = (recent_.bytes + earlier_.bytes) / (recent_.requests + earlier_.requests);
+  const uint64_t peak = std::max(recent_.most_bytes_in_use, earlier_.most_bytes_in_use);
+  const uint64_t usual = std::min(peak, mean * most_in_use * 3 / 2);
+  const uint64_t workers = ledger_.group_size();
+  const uint64_t need = usual + (peak - usual) / (workers * workers);
   const uint64_t window = std::max(kShortestWindow, 4 * most_in_use);
   for (int freed = 0; freed < 2 && !idle_.empty(); ++freed) {
-    const bool surplus = idle_bytes_ / (2 * most_in_use) > mean;
+    const bool surplus = idle_bytes_ > 2 * need;
     Buffer& oldest = *idle_.front();
     Buffer& largest = *by_capacity_.lower_bound(by_capacity_.rbegin()->first)->second;
     if (requests_ - oldest.idle_since_request_ > (surplus ? 1 : kPatience) * window) {
       evict(oldest, doomed);
-    } else if (surplus && requested_bytes_ - largest.idle_since_bytes_ > largest.capacity_) {
+    } else if (surplus && requested_bytes_ - largest.idle_since_bytes_ > largest.capacity_ / 4) {
       evict(largest, doomed);  // but not one that only sits out a few small requests
     }
   }
@@ -252,6 +257,9 @@ void BufferPool::note_request(size_t bytes) {
   ++requests_, ++recent_.requests;
   requested_bytes_ += bytes, recent_.bytes += bytes;
   recent_.most_in_use = std::max<uint64_t>(recent_.most_in_use, stats_.buffers - idle_.size() + 1);
+  recent_.most_bytes_in_use =
+      std::max<uint64_t>(recent_.most_bytes_in_use, all_bytes_ - idle_bytes_ + bytes);
+  recent_.largest = std::max<uint64_t>(recent_.largest, bytes);
   const uint64_t switches = std::exchange(activity_, ledger_.note_request()).switches;
   requests_in_a_row_ = activity_.switches == switches ? requests_in_a_row_ + 1 : 1;
 }

@@ -121,7 +121,7 @@ class BufferPool {
 
   // What a stretch of requests asked for.
   struct Demand {
-    uint64_t requests = 0, bytes = 0, most_in_use = 0;
+    uint64_t requests = 0, bytes = 0, most_in_use = 0, most_bytes_in_use = 0, largest = 0;
   };
 
   void give_back(Buffer* buffer);

@@ -1,5 +1,6 @@
 #include "core/memory/rank_ledger.h"
 
+#include <algorithm>
 #include <exception>
 
 namespace fastcollate {
@@ -18,10 +19,10 @@ struct RankLedger::Board {
   Account accounts[kAccounts];
 };
 
-void RankLedger::set_limit(size_t rank_bytes, size_t share_bytes, uint64_t group) {
+void RankLedger::set_limit(size_t bytes, uint64_t group, size_t group_size) {
   const std::lock_guard lock(mutex_);
-  limit_ = rank_bytes;
-  share_ = share_bytes;
+  limit_ = bytes;
+  group_size_ = std::max<size_t>(group_size, 1);
   group_ = group;
   if (group == kOwnProcess && address_.pid != platform::process_id()) {
     board_ = nullptr;  // a forked child that is no worker is a rank of its own
@@ -33,7 +34,7 @@ void RankLedger::set_limit(size_t rank_bytes, size_t share_bytes, uint64_t group
 
 bool RankLedger::could_hold(size_t bytes) {
   const std::lock_guard lock(mutex_);
-  return bytes <= (account_ ? limit_ : share_);
+  return bytes <= (account_ ? limit_ : limit_ / group_size_);
 }
 
 bool RankLedger::has_room(size_t bytes) {
@@ -121,7 +122,7 @@ void RankLedger::set_own(size_t bytes) {
 }
 
 bool RankLedger::within_limit(size_t more) {
-  if (!account_) return own_ + more <= share_;
+  if (!account_) return own_ + more <= limit_ / group_size_;
   const auto total = [board = board_.load()] {
     uint64_t bytes = 0;
     for (size_t i = 0, used = board->used; i < used; ++i) bytes += board->accounts[i].bytes;

@@ -21,7 +21,8 @@ class RankLedger {
  public:
   static constexpr uint64_t kOwnProcess = 0;  // as a group
 
-  void set_limit(size_t rank_bytes, size_t share_bytes, uint64_t group);
+  void set_limit(size_t bytes, uint64_t group, size_t group_size);
+  size_t group_size() const { return group_size_; }
 
   bool could_hold(size_t bytes);  // if it held nothing else
   bool has_room(size_t bytes);
@@ -60,10 +61,11 @@ class RankLedger {
 
   std::atomic<Board*> board_{nullptr};  // never unmapped, so it can be read without the lock
   std::atomic<uint64_t> group_{kOwnProcess};
+  std::atomic<size_t> group_size_{1};
   std::mutex mutex_;  // guards all below; no other lock is taken under it
   platform::FileAddress address_;
   Account* account_ = nullptr;
-  size_t limit_ = SIZE_MAX, share_ = SIZE_MAX, own_ = 0;
+  size_t limit_ = SIZE_MAX, own_ = 0;
   bool failed_ = false;  // to make or map a board, which is then not tried again
 };
 

@@ -75,7 +75,7 @@ def share() -> Share:
         limit = memory // _DEFAULT_MEMORY_FRACTION
     # A loader's workers have consecutive seeds, so the first names the loader. 0 is this process.
     group = ((worker.seed - worker.id) % 2**63) + 1 if worker else 0
-    _core.set_memory_limit(limit, limit // workers, group)
+    _core.set_memory_limit(limit, group, workers)
     _share = known = Share(max(1, threads), limit, worker)
     return known
 
