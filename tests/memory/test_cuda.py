@@ -93,6 +93,18 @@ def test_collate_that_asks_to_pin_does_so_under_any_loader(make_loader, pin_memo
     assert {field.is_pinned() for batch in batches for field in batch} == {True}
 
 
+@loaders("inline", "threads")
+def test_field_beside_a_pinned_one_stays_pageable(make_loader):
+    def collate(samples):
+        data = [sample[0] for sample in samples]
+        return Collate(pin_memory=True)(data), stack(data)
+
+    for pinned, plain in make_loader(Numbered(40), collate_fn=collate):
+        assert pinned.is_pinned()
+        assert not plain.is_pinned()
+        assert torch.equal(pinned, plain)
+
+
 def test_cuda_is_left_alone_until_pinning_is_asked_for():
     printed = run_python("""
         import torch, fastcollate

@@ -83,7 +83,7 @@ class _FetchBatch:
 class _ThreadPinning:
     """Has the iterating thread make every pinned allocation for worker threads.
 
-    A task gets blocks for what the last two batches both asked for. Any other field is pinned when
+    A task gets blocks for what the last two batches both asked for. Any other request is met when
     its batch is taken, at the cost of a copy.
     """
 
@@ -104,7 +104,7 @@ class _ThreadPinning:
         if stock.requests and pinning.possible():
             self._expected = stock.requests & (self._last or stock.requests)
             self._last = stock.requests
-            batch = _tree.map_leaves(batch, _pin_leaf)
+            batch = _tree.map_leaves(batch, lambda _, leaf: _pin_if_asked(leaf, stock))
         return pin_batch(batch) if self._loader_pins else batch
 
     def abandon(self) -> None:
@@ -112,8 +112,9 @@ class _ThreadPinning:
             self._stocks.popitem()[1].clear()
 
 
-def _pin_leaf(path: _tree.Path, leaf: object) -> object:
-    if type(leaf) is torch.Tensor and not leaf.requires_grad and tensors.describe(leaf):
+def _pin_if_asked(leaf: Any, stock: pinning.Stock) -> object:
+    plain = type(leaf) is torch.Tensor and not leaf.requires_grad and tensors.describe(leaf)
+    if plain and stock.was_short_of(leaf):
         return pinning.pinned_copy(leaf, settings.share().threads)
     return leaf
 

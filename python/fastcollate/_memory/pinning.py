@@ -126,14 +126,25 @@ class Stock:
     def __init__(self, requests: Iterable[Request] = ()) -> None:
         self.requests: Counter[Request] = Counter()  # that the task has made, met or not
         self._tensors: dict[Request, list[torch.Tensor | None]] = {}
+        self._pageable: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         for shape, dtype in requests:
             with torch.inference_mode(False):
                 self._tensors.setdefault((shape, dtype), []).append(allocate(list(shape), dtype))
 
-    def take(self, request: Request) -> torch.Tensor | None:
+    def take(self, request: Request) -> torch.Tensor:
+        """A pageable tensor if there is no such pinned one."""
         self.requests[request] += 1
         tensors = self._tensors.get(request)
-        return tensors.pop() if tensors else None
+        if tensors and (tensor := tensors.pop()) is not None:
+            return tensor
+        shape, dtype = request
+        tensor = _core.Rows(1, shape, dtype, _core.Target(1)).tensor.squeeze_(0)
+        self._pageable.add(tensor.untyped_storage())
+        return tensor
+
+    def was_short_of(self, tensor: torch.Tensor) -> bool:
+        """Whether the tensor lies in pageable memory that `take` gave in place of pinned."""
+        return tensor.untyped_storage() in self._pageable
 
     def clear(self) -> None:
         self._tensors = {}
