@@ -105,6 +105,23 @@ def test_field_beside_a_pinned_one_stays_pageable(make_loader):
         assert torch.equal(pinned, plain)
 
 
+@loaders("inline", "threads")
+def test_error_in_a_batchs_own_pin_method_takes_its_place(make_loader):
+    class Batch:
+        def __init__(self, samples):
+            self.first = samples[0]
+
+        def pin_memory(self):
+            if self.first == 0:
+                raise ValueError("cannot pin")
+            return self
+
+    batches = iter(make_loader(range(12), collate_fn=Batch, pin_memory=True))
+    with pytest.raises(ValueError, match="cannot pin"):
+        next(batches)
+    assert [batch.first for batch in batches] == [4, 8]
+
+
 def test_cuda_is_left_alone_until_pinning_is_asked_for():
     printed = run_python("""
         import torch, fastcollate

@@ -105,7 +105,10 @@ class _ThreadPinning:
             self._expected = stock.requests & (self._last or stock.requests)
             self._last = stock.requests
             batch = _tree.map_leaves(batch, lambda _, leaf: _pin_if_asked(leaf, stock))
-        return pin_batch(batch) if self._loader_pins else batch
+        try:
+            return pin_batch(batch) if self._loader_pins else batch
+        except Exception as error:
+            return Failure(error)
 
     def abandon(self) -> None:
         while self._stocks:
