@@ -122,6 +122,35 @@ def test_error_in_a_batchs_own_pin_method_takes_its_place(make_loader):
     assert [batch.first for batch in batches] == [4, 8]
 
 
+def test_collecting_an_iterator_in_the_middle_of_pinning_does_not_hang():
+    run_python("""
+        import gc, time, torch, fastcollate
+        from fastcollate._memory import accelerator
+
+        class Slow:
+            def __len__(self):
+                return 2
+
+            def __getitem__(self, index):
+                time.sleep(0.3 * index)
+                return torch.ones(4)
+
+        def empty_pinned(shape, dtype, real=accelerator.empty_pinned):
+            time.sleep(0.6)  # in which the second batch reaches the pin thread
+            gc.collect()  # which joins that thread
+            return real(shape, dtype)
+
+        gc.disable()
+        options = dict(num_workers=1, pin_memory=True, collate_fn=fastcollate.stack)
+        cycle = [iter(torch.utils.data.DataLoader(Slow(), **options))]
+        next(cycle[0])
+        cycle.append(cycle)
+        del cycle
+        accelerator.empty_pinned = empty_pinned
+        assert fastcollate.Collate(pin_memory=True)([torch.ones(4)]).is_pinned()
+    """)
+
+
 def test_cuda_is_left_alone_until_pinning_is_asked_for():
     printed = run_python("""
         import torch, fastcollate

@@ -21,6 +21,8 @@ from . import accelerator, fallbacks
 Request = tuple[tuple[int, ...], torch.dtype]
 
 _ASK_FIRST_BYTES = 16 << 20  # the kernel cannot swap locked memory, and would kill us instead
+# The lock's holder may collect an iterator of torch's, which joins a pin thread that waits for it.
+_LOCK_SECONDS = 1.0
 
 _lock = threading.RLock()
 _blocks: dict[int, set[int]] = {}  # by size, the addresses of those that count
@@ -94,12 +96,16 @@ def allocate(shape: list[int], dtype: torch.dtype) -> torch.Tensor | None:
     """A pinned tensor, or None if the limit or the driver allows no more."""
     if (stock := _worker.stock) is not None:
         return stock.take((tuple(shape), dtype))
+    if not (lock := _lock).acquire(timeout=_LOCK_SECONDS):
+        fallbacks.count("another thread is pinning", "pin from one thread at a time")
+        return None
     try:
-        with _lock:
-            tensor = _allocate(shape, dtype)
+        tensor = _allocate(shape, dtype)
     except RuntimeError as error:
         _warn_once(f"torch could not allocate pinned memory: {error}")
         return None
+    finally:
+        lock.release()
     if tensor is None:
         fallbacks.count("no room to pin", "raise configure(memory_limit=...)")
     return tensor
