@@ -145,6 +145,19 @@ TEST_CASE_FIXTURE(Link, "a worker finds the rank's ledger in a slab that has bee
   CHECK(worker.ledger.has_room(kSize));
 }
 
+TEST_CASE_FIXTURE(Link, "a worker that serves two consumers stays on the first one's ledger") {
+  RankLedger other_ledger;
+  SlabMappings other(other_ledger);
+  other_ledger.set_limit(kSize, RankLedger::kOwnProcess, 1);
+  worker.ledger.set_limit(4 * kSize, 1, 1);
+  Lease first = filled(1), second = filled(2);
+  consumer.receive(send(first));
+  other.receive(send(second));
+  first.reset();
+  second.reset();
+  CHECK(other_ledger.has_room(kSize));
+}
+
 TEST_CASE_FIXTURE(Link, "a ticket is good only once") {
   const Ticket ticket = send(filled(1));
   consumer.receive(ticket);

@@ -152,7 +152,7 @@ def test_wide_samples_share_files_and_are_recycled():
 
 
 def resident_bytes_of_file(tensor):
-    """Of the whole mapping that it lies in, as ``mincore`` would tell."""
+    """Of the whole mapping that it lies in."""
     for region in psutil.Process().memory_maps(grouped=False):
         low, high = (int(bound, 16) for bound in region.addr.split("-"))
         if low <= tensor.data_ptr() < high:
@@ -177,3 +177,26 @@ def test_forked_child_keeps_the_fields_of_a_wide_sample(limit):
     held.clear()
     fastcollate.empty_cache()
     assert child.finish()
+
+
+@pytest.mark.slow
+def test_child_of_a_worker_keeps_its_fields_after_that_worker_has_ended():
+    (wait, go), (verdict, tell) = os.pipe(), os.pipe()
+    forever = []
+
+    def collate_and_fork(samples):
+        held = [stack([field]) for field in samples[0]]
+        if os.fork() == 0:
+            os.read(wait, 1)
+            os.write(tell, bytes([all(field[0, 0] == at for at, field in enumerate(held))]))
+            os._exit(0)
+        forever.append(held)  # so that the worker ends without having let go
+        return held[-1]
+
+    (kept,) = loader(ManyFields(1), batch_size=1, num_workers=1, collate_fn=collate_and_fork)
+    fastcollate.empty_cache()
+    os.write(go, b"!")
+    assert os.read(verdict, 1) == b"\1"
+    assert kept[0, 0] == 399
+    for end in (wait, go, verdict, tell):
+        os.close(end)

@@ -41,6 +41,9 @@ Memory& memory = *[] {
         memory.shared_pool.before_fork();
         memory.mappings.before_fork();
         memory.listing_mutex.lock();
+        for (const auto& [address, block] : memory.listing) {
+          if (Slab* slab = block->own_slab()) slab->mark_inherited();
+        }
         memory.slabs.before_fork();
         memory.ledger.before_fork();
       },
@@ -81,8 +84,8 @@ bool tend(bool mappings_too) {
 void keep_tending() {
   constexpr std::chrono::milliseconds kShort{10}, kLong{250};
   for (Clock::time_point next_full{};;) {
-    const bool urgent = memory.ledger.shared() && (memory.private_pool.stats(false).buffers ||
-                                                   memory.shared_pool.stats(false).buffers);
+    const bool urgent =
+        memory.ledger.shared() && (memory.private_pool.is_busy() || memory.shared_pool.is_busy());
     std::this_thread::sleep_for(urgent ? kShort : kLong);
     const bool full = Clock::now() >= next_full;
     if (full) next_full = Clock::now() + kLong;

@@ -100,7 +100,6 @@ void BufferPool::give_back(Buffer* returned) {
   Buffers doomed;
   std::unique_ptr<Buffer> buffer(returned);
   const std::lock_guard lock(mutex_);
-  if (buffer->forks_ != forks_) buffer->on_fork_while_leased();
   if (buffer->forks_ != forks_ || (buffer->kept_ && !ledger_.has_room(0))) disown(*buffer);
   file(std::move(buffer), doomed);
   returned_.notify_all();
@@ -132,6 +131,11 @@ bool BufferPool::tend(Clock::time_point now) {
   }
   if (!idle_.empty()) make_room(0, doomed);
   return stats_.buffers > 0;
+}
+
+bool BufferPool::is_busy() {
+  const std::lock_guard lock(mutex_);
+  return !idle_.empty() || Clock::now() - last_request_ < kLongestIdle;
 }
 
 void BufferPool::set_descriptor_limit(size_t count) {
@@ -254,6 +258,7 @@ void BufferPool::note_request(size_t bytes) {
   if (recent_.requests >= std::max(kShortestWindow, 4 * recent_.most_in_use)) {
     earlier_ = std::exchange(recent_, {});
   }
+  last_request_ = Clock::now();
   ++requests_, ++recent_.requests;
   requested_bytes_ += bytes, recent_.bytes += bytes;
   recent_.most_in_use = std::max<uint64_t>(recent_.most_in_use, stats_.buffers - idle_.size() + 1);

@@ -51,7 +51,6 @@ class Buffer {
   virtual void retire() = 0;        // from now on the state is never kFree
   virtual bool on_reuse() = 0;      // false if it cannot be used after all
   virtual void on_fork_while_idle() {}
-  virtual void on_fork_while_leased() {}            // called once that lease has ended
   virtual void on_return(RankLedger&) {}            // from whoever else had it
   virtual size_t descriptors() const { return 0; }  // that it has to itself
 
@@ -102,6 +101,9 @@ class BufferPool {
   // Frees what has become due without any request. False if there is no buffer left to look after.
   bool tend(Clock::time_point now);
 
+  // Whether a buffer is idle, or may soon be because batches are being made.
+  bool is_busy();
+
   // Bounds the descriptors of the buffers that are kept, whether leased, away or idle.
   void set_descriptor_limit(size_t count);
   // Frees idle buffers until the ledger has room for that much, or none is left.
@@ -148,6 +150,7 @@ class BufferPool {
   size_t descriptor_limit_ = SIZE_MAX, kept_descriptors_ = 0;
   size_t all_bytes_ = 0, idle_bytes_ = 0;
   uint64_t requests_ = 0, requested_bytes_ = 0;
+  Clock::time_point last_request_;
   Demand recent_, earlier_;
   RankLedger::Activity activity_;   // at the last request
   uint64_t requests_in_a_row_ = 0;  // with none from another group between them

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <exception>
+#include <utility>
 
 namespace fastcollate {
 
@@ -63,13 +64,13 @@ void RankLedger::remove(size_t bytes) {
 platform::FileAddress RankLedger::publish() {
   static_assert(sizeof(Board) <= Board::kBytes);
   const std::lock_guard lock(mutex_);
-  if (!board_ && !failed_ && group_ == kOwnProcess) {
+  if (!board_ && group_ == kOwnProcess && !std::exchange(tried_, true)) {
     try {
       board_ = reinterpret_cast<Board*>(
           platform::create_shared(Board::kBytes, address_, "ledger of fastcollate"));
       open_account();
     } catch (const std::exception&) {
-      failed_ = true;
+      // Each worker then keeps to its share.
     }
   }
   return group_ == kOwnProcess ? address_ : platform::FileAddress{};
@@ -77,11 +78,11 @@ platform::FileAddress RankLedger::publish() {
 
 void RankLedger::join(const platform::FileAddress& address) {
   const std::lock_guard lock(mutex_);
-  if (group_ == kOwnProcess || failed_ || address.inode == address_.inode) return;
+  if (group_ == kOwnProcess || std::exchange(tried_, true) || address.inode == address_.inode)
+    return;
   try {
     board_ = reinterpret_cast<Board*>(platform::open_shared(address, Board::kBytes));
   } catch (const std::exception&) {
-    failed_ = true;
     return;
   }
   if (account_) account_->bytes = 0;  // on a board that was inherited from another rank
@@ -112,7 +113,7 @@ bool RankLedger::others_grew_since(const Activity& then) const {
 void RankLedger::after_fork_in_child() {
   account_ = nullptr;
   own_ = 0;
-  failed_ = false;
+  tried_ = false;
   mutex_.unlock();
 }
 

@@ -66,7 +66,7 @@ class RankLedger {
   platform::FileAddress address_;
   Account* account_ = nullptr;
   size_t limit_ = SIZE_MAX, own_ = 0;
-  bool failed_ = false;  // to make or map a board, which is then not tried again
+  bool tried_ = false;  // to make or map a board, which a process does once
 };
 
 }  // namespace fastcollate

@@ -106,10 +106,6 @@ bool Slab::on_reuse() {
   return true;
 }
 
-void Slab::on_fork_while_leased() {
-  if (owned()) header_.inherited = true;
-}
-
 void Slab::on_return(RankLedger& ledger) {
   if (owned() && file().header().ledger_written) ledger.join(file().header().ledger);
 }

@@ -41,7 +41,7 @@ struct SlabHeader {
   std::atomic<uint64_t> unread;      // tickets on their way
   std::atomic<uint64_t> holders;     // those, and live receipts; release orders reads before reuse
   std::atomic<bool> retired;         // set by either side, and before the setter lets go
-  std::atomic<bool> inherited;       // by a forked child, whom nobody counts; set before `retired`
+  std::atomic<bool> inherited;       // by a forked child, whom nobody counts
   std::atomic<bool> closed;          // the worker is done with it: no ticket will come
 };
 static_assert(std::atomic<uint64_t>::is_always_lock_free, "a lock would not span processes");
@@ -110,6 +110,8 @@ class Slab final : public Buffer {
   // Gives up on the tickets and receipts that are out. The slab is never reused, so a holder that
   // still writes to it does no harm, and one that has died does not keep it for ever.
   void recall();
+  // A forked child is about to get the slab, so nobody may give its pages back.
+  void mark_inherited() { header_.inherited = true; }
 
   static size_t count();  // in this process
 
@@ -117,7 +119,6 @@ class Slab final : public Buffer {
   State state() const override;
   void retire() override;
   bool on_reuse() override;
-  void on_fork_while_leased() override;
   void on_return(RankLedger& ledger) override;
   size_t descriptors() const override { return file().slabs == 1; }
 
