@@ -90,6 +90,7 @@ def test_batch_dropped_before_a_busy_stream_has_read_it(mode):
 
 
 @modes("inline", "threads", processes={"num_workers": 1})
+@pytest.mark.filterwarnings("ignore:fastcollate. starting workers")
 def test_reserved_memory_is_flat_over_epochs(mode):
     source, reserved = DataLoader(Numbered(8), 4, device="cuda", **mode), []
     for _ in range(40):

@@ -267,3 +267,15 @@ def test_growing_batches_leave_no_more_locked_than_the_limit(make_loader, pinnin
     for batch in make_loader(samples, **pinning):
         assert intact([field.cpu() for field in batch])
         assert runtime.pinned_bytes <= stats()["bytes_pinned"] <= 2 * MIB
+
+
+def test_block_with_a_copy_in_flight_is_unlocked_with_the_others():
+    batch = Collate(pin_memory=True)([torch.ones(1 << 18)])
+    keep_stream_busy()
+    copy = batch.to("cuda", non_blocking=True)
+    before = torch.cuda.host_memory_stats()["allocated_bytes.current"]
+    del batch
+    fastcollate.empty_cache()
+    assert before - torch.cuda.host_memory_stats()["allocated_bytes.current"] >= 1 << 20
+    assert stats()["bytes_pinned"] == 0
+    assert (copy.cpu() == 1).all()

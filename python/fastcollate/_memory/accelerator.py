@@ -35,8 +35,19 @@ def _spare_forked_children() -> None:
     """A child that frees an event, or a tensor that another stream has used, calls the driver and
     aborts. So from now on, no child collects the garbage that it inherits.
     """
+    was_enabled: list[bool] = []
+
+    def pause() -> None:  # the child's other handlers run before ours, and may allocate
+        was_enabled.append(gc.isenabled())
+        gc.disable()
+
+    def resume() -> None:
+        if was_enabled and was_enabled.pop():
+            gc.enable()
+
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=gc.freeze)
+        os.register_at_fork(before=pause, after_in_parent=resume, after_in_child=resume)
 
 
 def empty_pinned(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
@@ -130,8 +141,10 @@ _copy_streams: dict[int, CopyStream] = {}
 
 
 def finish_copies() -> None:
-    for stream in () if in_bad_fork() else list(_copy_streams.values()):
-        stream.mark().synchronize()
+    """Waits for the CUDA devices that have been used. Asking any other would make a context."""
+    for index in range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0):
+        if torch.cuda.memory_reserved(index):
+            torch.cuda.synchronize(index)
 
 
 def copy_stream(device: torch.device) -> CopyStream:

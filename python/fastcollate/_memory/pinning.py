@@ -59,10 +59,10 @@ def release_cache() -> None:
     """Unlocks the blocks that no tensor uses."""
     with _lock:
         if _cached_bytes() and empty_host_cache:
-            before = locked_bytes()
+            before, kept = locked_bytes(), {size: set(_live[size]) for size in _blocks}
             accelerator.finish_copies()  # or torch would keep the blocks that they read
             empty_host_cache()
-            _blocks.update({size: set(_live[size]) for size in _blocks})
+            _blocks.update(kept)
             _core.count_outside(locked_bytes() - before)
 
 
