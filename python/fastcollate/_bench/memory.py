@@ -98,24 +98,25 @@ def _keep_masks(kind: Any, dataset: _Masked) -> Trial:
     return Trial(step, len(dataset), has_workers=True)
 
 
-def _allow_descriptors() -> None:
-    """Torch takes one for each field on its way."""
+def _allow_descriptors(fields: int) -> None:
+    """Torch takes several for each field on its way. Where they would run out, it uses names."""
     if sys.platform == "linux":
         resource = importlib.import_module("resource")
-        resource.setrlimit(
-            resource.RLIMIT_NOFILE, [resource.getrlimit(resource.RLIMIT_NOFILE)[1]] * 2
-        )
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+        if most < 8 * fields:
+            torch.multiprocessing.set_sharing_strategy("file_system")
 
 
 def _wide(collate: Any, count: int) -> Trial:
-    _allow_descriptors()
+    _allow_descriptors(count)
     samples = [dict.fromkeys(range(count), _ones(_FIELD))] * max(3, 3000 // count)
     source = _loader(samples, 1, 1, collate_fn=collate, prefetch_factor=1)
     return Trial(lambda: sum(map(len, source)), len(samples) * count, has_workers=True)
 
 
 def _held(collate: Any, count: int) -> Trial:
-    _allow_descriptors()
+    _allow_descriptors(count)
     samples = [dict.fromkeys(range(10), _ones(_FIELD))] * 50
     source = _loader(samples, 1, 2, collate_fn=collate)
     kept: list[object] = []
