@@ -1,10 +1,11 @@
-// One field of every sample, as Arrays of one dtype and rank: given one by one, or as rows that are
-// picked from larger arrays. Nothing has been copied yet.
+// One field of every sample, as Arrays of one dtype and rank: given one by one, or picked from a
+// Storage. Nothing has been copied yet.
 #pragma once
 
 #include <pybind11/numpy.h>
 
 #include <optional>
+#include <utility>
 #include <vector>
 
 #include "bindings/array.h"
@@ -20,45 +21,55 @@ class Column {
   // Null unless the items are such Arrays. `subclasses` is as for Array::read.
   static std::optional<Column> read(const py::tuple& items, bool subclasses);
 
-  // Item i is arrays[parts[i]][indices[i]]; without `parts`, from the only array. Null unless all
-  // are Arrays with rows of one shape and dtype. Throws for an index that is out of range. Nobody
-  // may change `parts` or `indices` afterwards.
-  static std::optional<Column> select(const py::tuple& arrays, const std::optional<Indices>& parts,
-                                      const Indices& indices);
+  // Item i is the one at order[i] of all the Columns' items. Null unless those have one dtype, and
+  // differ in no dimension but the first.
+  static std::optional<Column> merge(const py::list& columns, const Indices& order);
 
-  size_t size() const { return indices_ ? static_cast<size_t>(indices_->size()) : arrays_.size(); }
+  // `owners` keeps the arrays valid.
+  Column(py::object owners, std::vector<Array> items)
+      : owners_(std::move(owners)), arrays_(std::move(items)) {}
+
+  // Item i is `model`, moved by places[i] * unit bytes. If there are `lengths`, its first dimension
+  // has the size lengths[i].
+  Column(py::object owners, Array model, Indices places, int64_t unit, std::vector<int64_t> lengths)
+      : owners_(std::move(owners)),
+        places_(std::move(places)),
+        unit_(unit),
+        lengths_(std::move(lengths)) {
+    arrays_.push_back(std::move(model));
+  }
+
+  size_t size() const { return places_ ? static_cast<size_t>(places_->size()) : arrays_.size(); }
   const Array& first() const { return arrays_[0]; }  // for its shape
   const DType& dtype() const { return *first().dtype; }
   size_t rank() const { return first().dims.size(); }
   bool uniform() const;  // whether all have one shape
 
-  // Where the items are contiguous rows of one array.
+  // Where the items are picked, contiguous and of one shape.
   std::optional<Gather> as_gather() const;
 
   // Calls `visit` with each item in turn, which is valid during that call.
   template <class Visit>
   void each(const Visit& visit) const {
-    if (!indices_) {
+    if (!places_) {
       for (const Array& array : arrays_) visit(array);
       return;
     }
-    Array row = first();
-    const int64_t* index = indices_->data();
+    Array item = first();
+    const int64_t* place = places_->data();
     for (size_t i = 0, count = size(); i < count; ++i) {
-      const size_t table = part(i);
-      if (parts_) row = arrays_[table];
-      row.data = arrays_[table].data + index[i] * row_strides_[table];
-      visit(row);
+      item.data = moved(first().data, place[i] * unit_);
+      if (!lengths_.empty()) item.dims[0].size = lengths_[i];
+      visit(item);
     }
   }
 
  private:
-  size_t part(size_t i) const { return parts_ ? static_cast<size_t>(parts_->data()[i]) : 0; }
-
-  py::object owners_;          // keeps the arrays valid
-  std::vector<Array> arrays_;  // the items, or with indices the first row of each array
-  std::vector<int64_t> row_strides_;
-  std::optional<Indices> parts_, indices_;
+  py::object owners_;
+  std::vector<Array> arrays_;  // the items, or their model
+  std::optional<Indices> places_;
+  int64_t unit_ = 0;
+  std::vector<int64_t> lengths_;
 };
 
 }  // namespace fastcollate

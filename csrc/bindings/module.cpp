@@ -12,6 +12,7 @@
 #include "bindings/numbers.h"
 #include "bindings/rows.h"
 #include "bindings/sources.h"
+#include "bindings/storage.h"
 #include "bindings/torch_api.h"
 #include "bindings/walker.h"
 #include "core/kernels/dispatch.h"
@@ -34,6 +35,7 @@ PYBIND11_MODULE(_core, module) {
   bind_memory(module);
   bind_rows(module);
   bind_sources(module);
+  bind_storage(module);
 
   module.attr("MAX_DEPTH") = kMaxDepth;
   module.def("collate", &collate);

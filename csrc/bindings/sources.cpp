@@ -4,6 +4,8 @@
 #include <pybind11/stl.h>
 
 #include <algorithm>
+#include <deque>
+#include <memory>
 #include <numeric>
 #include <optional>
 #include <string>
@@ -11,9 +13,12 @@
 #include <vector>
 
 #include "bindings/column.h"
+#include "bindings/gil.h"
 #include "bindings/output.h"
+#include "bindings/storage.h"
 #include "core/copy/conversion.h"
 #include "core/copy/padding.h"
+#include "core/copy/thread_pool.h"
 
 namespace fastcollate {
 namespace {
@@ -21,6 +26,9 @@ namespace {
 using Sizes = py::array_t<int64_t, py::array::c_style | py::array::forcecast>;
 // scale, a mean and a deviation for each channel, and the channel's axis in the result's samples
 using Normalization = std::tuple<double, std::vector<double>, std::vector<double>, size_t>;
+
+// Gathering fewer takes less time than a helper needs to wake up.
+constexpr size_t kNumbersForThreads = 8192;
 
 void require(bool condition, const char* message) {
   if (!condition) throw py::value_error(message);
@@ -115,19 +123,45 @@ py::object join(const Column& column, const Shape& shape, const DType& to, const
   return output.tensor;
 }
 
-py::object concat(const Column& column, const Target& target, py::handle result) {
-  require(column.rank() > 0, "nothing to concatenate along");
+// Joins the items along `axis`, which counts in the new order.
+py::object concat(const Column& column, const Target& target, py::handle result, const Order& order,
+                  size_t axis) {
+  require(axis < column.rank(), "nothing to concatenate along");
+  check(order, column.rank());
   const DType& to = require_dtype(result);
-  Shape shape = column.first().shape();
-  int64_t rows = 0;
+  const size_t source_axis = order[axis];
+  Shape sizes = column.first().shape();
+  int64_t total = 0;
   column.each([&](const Array& array) {
-    shape[0] = array.dims[0].size;
-    require(array.has_shape(shape), "the shapes differ");
-    if (shape[0] > INT64_MAX - rows) throw std::bad_alloc();
-    rows += shape[0];
+    sizes[source_axis] = array.dims[source_axis].size;
+    require(array.has_shape(sizes), "the shapes differ");
+    if (sizes[source_axis] > INT64_MAX - total) throw std::bad_alloc();
+    total += sizes[source_axis];
   });
-  shape[0] = rows;
-  return join(column, shape, to, target, Cast(column.dtype(), to), unchanged(column.rank()));
+  sizes[source_axis] = total;
+  Shape shape;
+  for (const size_t d : order) shape.push_back(sizes[d]);
+  const Cast cast(column.dtype(), to);
+  if (axis == 0) return join(column, shape, to, target, cast, order);
+
+  const Output output = make_output(target, to, shape);
+  if (output.bytes == 0) return output.tensor;
+  Shape strides(shape.size(), static_cast<int64_t>(to.size));
+  for (size_t d = shape.size() - 1; d-- > 0;) strides[d] = strides[d + 1] * shape[d + 1];
+  Plan plan;
+  plan.reserve(column.size());
+  std::vector<Dim> dims;
+  int64_t offset = 0;
+  column.each([&](const Array& array) {
+    dims.resize(order.size());
+    for (size_t d = 0; d < order.size(); ++d) {
+      dims[d] = {array.dims[order[d]].size, array.dims[order[d]].src_stride, strides[d]};
+    }
+    plan.add(array.data, static_cast<size_t>(offset), dims, cast.element(array));
+    offset += array.dims[source_axis].size * strides[axis];
+  });
+  fill(output, plan, target);
+  return output.tensor;
 }
 
 py::object stack(const Column& column, const Target& target, py::handle result, const Order& order,
@@ -164,10 +198,72 @@ py::object pad(const Column& column, const Target& target, py::handle result, co
   return output.tensor;
 }
 
+py::object stack_unless_ragged(const Column& column, const Target& target, py::handle result) {
+  if (!column.uniform()) return py::none();
+  return stack(column, target, result, unchanged(column.rank()), std::nullopt);
+}
+
+// Cuts the items into that many equal groups, of which each is one row of the result.
+py::object stack_in_groups(const Column& column, const Target& target, size_t groups) {
+  require(column.uniform() && groups && column.size() % groups == 0, "the groups differ");
+  const Shape shape = with_rows(groups, with_rows(column.size() / groups, column.first().shape()));
+  const DType& dtype = column.dtype();
+  return join(column, shape, dtype, target, Cast(dtype, dtype), unchanged(column.rank()));
+}
+
 // The column stacked as it is. None if there is no column, or its shapes differ.
 py::object stack_unchanged(const std::optional<Column>& column, const Target& target) {
-  if (!column || !column->uniform()) return py::none();
-  return stack(*column, target, column->dtype().torch, unchanged(column->rank()), std::nullopt);
+  return column ? stack_unless_ragged(*column, target, column->dtype().torch) : py::none();
+}
+
+// A matrix whose columns are these, which are numbers picked from storages.
+py::object stack_columns(const std::vector<const Column*>& columns, const Target& target,
+                         py::handle result) {
+  const DType& to = require_dtype(result);
+  require(!columns.empty() && !std::count(columns.begin(), columns.end(), nullptr), "no columns");
+  const size_t rows = columns[0]->size(), column_bytes = rows * to.size;
+  std::deque<Cast> casts;
+  std::vector<Gather> gathers;
+  for (const Column* column : columns) {
+    const std::optional<Gather> gather = column->as_gather();
+    require(gather && column->rank() == 0 && column->size() == rows, "expected picked numbers");
+    gathers.push_back(*gather);
+    gathers.back().conversion = casts.emplace_back(column->dtype(), to).conversion();
+  }
+  // Each number is a cache miss. Those overlap best when one column is read at a time.
+  const std::unique_ptr<char[]> stage(new char[columns.size() * column_bytes]);
+  const int threads = rows * columns.size() < kNumbersForThreads ? 1 : target.threads;
+  without_gil([&] {
+    parallel_for(gathers.size(), threads,
+                 [&](size_t i) { run(gathers[i], stage.get() + i * column_bytes, {}); });
+  });
+
+  const auto size = static_cast<int64_t>(to.size), width = static_cast<int64_t>(columns.size());
+  const Output output = make_output(target, to, with_rows(rows, {width}));
+  std::vector<Dim> dims{{static_cast<int64_t>(rows), size, width * size},
+                        {width, static_cast<int64_t>(column_bytes), size}};
+  Plan plan;
+  plan.add(stage.get(), 0, dims, {to.size});
+  fill(output, plan, target);
+  return output.tensor;
+}
+
+// The items, which are UTF-8 bytes.
+py::list strings(const Column& column) {
+  require(column.rank() == 1 && column.dtype().size == 1, "expected bytes");
+  py::list texts;
+  column.each([&](const Array& array) {
+    require(array.dims[0].size < 2 || array.dims[0].src_stride == 1, "expected adjacent bytes");
+    texts.append(
+        py::str(array.dims[0].size ? array.data : "", static_cast<size_t>(array.dims[0].size)));
+  });
+  return texts;
+}
+
+std::optional<Column> select_rows(const py::tuple& arrays, const Parts& parts,
+                                  const Indices& indices) {
+  const std::optional<Storage> storage = Storage::read(arrays, false);
+  return storage ? std::optional(storage->rows(parts, indices)) : std::nullopt;
 }
 
 // For each row of `lengths`, a box that is True within those lengths.
@@ -198,12 +294,18 @@ void bind_sources(py::module_& module) {
       .def("shapes", &shapes)
       .def("concat", &concat)
       .def("stack", &stack)
-      .def("pad", &pad);
+      .def("pad", &pad)
+      .def("stack_unless_ragged", &stack_unless_ragged)
+      .def("stack_in_groups", &stack_in_groups)
+      .def("__len__", &Column::size)
+      .def("strings", &strings);
+  module.def("merge_sources", &Column::merge);
+  module.def("stack_columns", &stack_columns);
   module.def("read_sources", &Column::read, py::arg(), py::arg("subclasses") = false);
-  module.def("select_rows", &Column::select);
+  module.def("select_rows", &select_rows);
   module.def("gather_rows", [](const py::tuple& arrays, const std::optional<Indices>& parts,
                                const Indices& indices, const Target& target) {
-    return stack_unchanged(Column::select(arrays, parts, indices), target);
+    return stack_unchanged(select_rows(arrays, parts, indices), target);
   });
   module.def("stack_subclasses", [](const py::tuple& items, const Target& target) {
     return stack_unchanged(Column::read(items, true), target);

@@ -209,3 +209,20 @@ def test_every_output_is_pinned(workers):
         [[row(0)] * 3] * 4, num_workers=workers, collate_fn=collate
     )
     assert all(map(torch.Tensor.is_pinned, [*padded, *packed, stacked]))
+
+
+@pytest.mark.parametrize("dtype", [None, torch.float16, torch.int64])
+@pytest.mark.parametrize("dim", [0, 1, 2, -1])
+def test_concat_along_any_dimension_with_a_cast(dim, dtype):
+    block = torch.arange(30.0**3).view(30, 30, 30)
+    samples = [block.narrow(dim, 3, length) for length in (4, 0, 20)]
+    expected = torch.cat(samples, dim).to(dtype)
+    packed = Concat(with_offsets=True, dim=dim, dtype=dtype)(samples)
+    assert_same(packed, Packed(expected, torch.tensor([0, 4, 4, 24])))
+
+
+def test_concat_names_a_dimension_that_does_not_fit():
+    with pytest.raises(CollateError, match="rank 1, which have no dim=1"):
+        Concat(dim=1)([torch.ones(2)])
+    with pytest.raises(CollateError, match="all but dimension 1 to agree"):
+        Concat(dim=1)([torch.ones(2, 3), torch.ones(3, 3)])

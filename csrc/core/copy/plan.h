@@ -53,20 +53,26 @@ struct Piece {
   size_t tiling;  // index in Plan::tilings(), or kFlat for a run of bytes
 };
 
-// Rows picked by index from one array, written end to end. It stands in for a plan of equal, flat
+// An address at that distance, which may lie in another array.
+inline const char* moved(const char* data, int64_t bytes) {
+  return reinterpret_cast<const char*>(reinterpret_cast<uintptr_t>(data) +
+                                       static_cast<uintptr_t>(bytes));
+}
+
+// Rows picked by index, written end to end. It stands in for a plan of equal, flat
 // pieces, which for short rows would take longer to build than to carry out.
 struct Gather {
   const char* base;
   int64_t stride;  // in bytes, between the array's rows
   size_t row_bytes;
-  const int64_t* indices;  // all within the array
+  const int64_t* indices;  // each leads to a whole row
   size_t count;
   const Conversion* conversion = nullptr;  // whose channels must start over with each row
 
   size_t dst_row_bytes() const {
     return conversion ? row_bytes / conversion->src_size * conversion->dst_size : row_bytes;
   }
-  const char* row(size_t i) const { return base + indices[i] * stride; }
+  const char* row(size_t i) const { return moved(base, indices[i] * stride); }
   // Finding a row costs a cache miss, which takes about as long as copying several lines.
   size_t row_weight() const { return row_bytes ? std::max(dst_row_bytes(), 8 * kCacheLine) : 0; }
   size_t weight() const { return count * row_weight(); }

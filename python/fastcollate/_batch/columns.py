@@ -6,7 +6,8 @@ so that any code can read it, and the engine can also copy it with no Python for
 """
 
 import abc
-from collections.abc import Sequence
+import copy
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -35,6 +36,36 @@ class NativeColumn(Sequence[Any]):
     def for_user(self) -> Column:
         """The values for code that may keep them or write to them."""
         return self
+
+    def specimen(self) -> Any:
+        """A value with the type and rank of the first, which may be cheaper to make."""
+        return self[0]
+
+    def again(self) -> "NativeColumn":
+        """For another field. The values that it makes are its own."""
+        return copy.copy(self)
+
+
+class ValueColumn(NativeColumn):
+    """Python objects, such as a table's strings."""
+
+    def __init__(self, values: list[Any]) -> None:
+        self.values = values
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def __getitem__(self, row: Any) -> Any:
+        return self.values[row]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.values)
+
+    def sources(self) -> None:
+        return None
+
+    def stacked(self, target: _core.Target) -> None:
+        return None
 
 
 class BufferRows(NativeColumn):

@@ -5,6 +5,7 @@ collate function may return a buffer as the batch, and no sample can be found to
 """
 
 import enum
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from .. import _tree
@@ -24,6 +25,12 @@ class BatchSkeleton(NamedTuple):
     samples: list[Any]  # one for each row, or one for all if it has nothing but such marks
     columns: dict[_tree.Path, NativeColumn]
     rows: int
+
+    @classmethod
+    def of_fields(cls, fields: Mapping[Any, NativeColumn], rows: int) -> "BatchSkeleton":
+        """For samples that are dicts of those fields."""
+        columns: dict[_tree.Path, NativeColumn] = {(key,): each for key, each in fields.items()}
+        return cls([dict.fromkeys(fields, IN_COLUMN)], columns, rows)
 
     def beneath(self, path: _tree.Path) -> dict[_tree.Path, NativeColumn]:
         """The columns at or inside that path, by their paths from there."""

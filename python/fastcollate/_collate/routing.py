@@ -9,7 +9,8 @@ import numpy as np
 import torch
 
 from .. import _core, _tree
-from .._batch.columns import Column, NativeColumn
+from .._batch.columns import Column, NativeColumn, ValueColumn
+from .._batch.picked import TypedColumn
 from .._batch.skeleton import IN_COLUMN, BatchSkeleton
 from .._compat import collation
 from .._errors import ArgumentError, CollateError, MissingKeyError, add_context
@@ -112,7 +113,7 @@ class _Router:
         if self._needs_values(column, field, (list,)):
             return self._restored().collate(self.walk.values(column, field), routes)
         # The default is for the sample's fields, or for the sample if it is only one.
-        first = self.walk.native_column(())[0] if column[0] is IN_COLUMN else column[0]
+        first = self.walk.native_column(()).specimen() if column[0] is IN_COLUMN else column[0]
         is_record = self._is_record(first) and not isinstance(first, (range, array.array))
         if is_record and lists.column_rank(column, (list,)) is None:
             return self._route(column, field, {})
@@ -194,11 +195,16 @@ class _Router:
 
     def _apply_to_arrays(self, rule: ColumnRule, column: Column, field: Field, named: bool) -> Any:
         kinds = (list, tuple) if named else (list,)
-        values = self.walk.native_column(field.trail) if column[0] is IN_COLUMN else column
-        first = values[0]
+        values, first = column, column[0]
+        if first is IN_COLUMN:
+            values = native = self.walk.native_column(field.trail)
+            first = native.specimen()
+        if isinstance(values, TypedColumn) and values.kind.rank:
+            return self._copy_or_explain(rule, values, first, field)
         is_array, is_number = _is_array(first), lists.is_number(first)
         if self._needs_values(column, field, kinds) or (
-            values is not column and (not (is_array or is_number) or adapter_for(first))
+            values is not column
+            and (type(values) is ValueColumn or not (is_array or is_number) or adapter_for(first))
         ):
             restored = self.walk.values(column, field)
             return self._restored()._apply_to_arrays(rule, restored, field, named)
@@ -212,15 +218,18 @@ class _Router:
         else:
             takes = is_image(first) or isinstance(first, (range, array.array))
         if takes:
-            try:
-                return self._copy(rule, values, first, field)
-            except MemoryError:
-                raise field.out_of_memory(len(values)) from None
+            return self._copy_or_explain(rule, values, first, field)
         if self._is_record(first):
             return self._each_child(column, field, {}, rule)
         if named and not is_number:
             raise field.unsupported(column, 0, f"an array or a list of numbers for {rule!r}")
         return self.walk.collate(column, field.trail)
+
+    def _copy_or_explain(self, rule: ColumnRule, column: Column, first: Any, field: Field) -> Any:
+        try:
+            return self._copy(rule, column, first, field)
+        except MemoryError:
+            raise field.out_of_memory(len(column)) from None
 
     def _copy(self, rule: ColumnRule, column: Column, first: Any, field: Field) -> Any:
         if type(column) not in (list, tuple) and isinstance(column, NativeColumn):

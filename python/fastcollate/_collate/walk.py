@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from .. import _core, _tree
-from .._batch.columns import Column, NativeColumn
+from .._batch.columns import Column, NativeColumn, ValueColumn
 from .._batch.skeleton import IN_COLUMN, BatchSkeleton
 from .._compat import collation, modes
 from .._errors import MismatchError, NestingError
@@ -81,7 +81,8 @@ class Walk:
 
     def _visit_native(self, marks: Column, trail: Trail) -> Any:
         column = self.native_column(trail)
-        if self.native and not (self.has_handler and self.has_handler(column[0])):
+        copies = self.native and type(column) is not ValueColumn
+        if copies and not (self.has_handler and self.has_handler(column.specimen())):
             try:
                 if (batch := column.stacked(self.target)) is not None:
                     return batch
@@ -120,6 +121,8 @@ class Walk:
             except MemoryError:
                 raise field.out_of_memory(len(column)) from None
             return adapter.wrap(data, column, lambda meta: self.collate(meta, field.trail), True)
+        if self.native and (batch := adapter.collate_natively(column, self.target)) is not None:
+            return batch
         if isinstance(adapter, RecordAdapter) and (entries := adapter.entries(column)):
             try:
                 return adapter.wrap(self.collate(entries, field.trail), column)

@@ -106,7 +106,7 @@ def _with_slabs(data: bytes, buffers: list[memoryview]) -> _WithSlabs:
             parts.append(slice(end, end := end + len(array)))
     sources = _core.read_sources(tuple(small))
     assert sources is not None
-    return _WithSlabs(data, parts, sources.concat(target, torch.uint8))
+    return _WithSlabs(data, parts, sources.concat(target, torch.uint8, (0,), 0))
 
 
 def unpack(packed: Packed) -> Any:

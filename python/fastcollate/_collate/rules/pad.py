@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from ... import _core
 from ..._batch.columns import Column
+from ..._batch.picked import TypedColumn
 from ..._compat import modes
 from ..._errors import ArgumentError, ArgumentTypeError, MismatchError, RangeError, integer_argument
 from ..field import Field
@@ -114,12 +115,12 @@ class Pad(ConvertingRule):
         return self == _PLAIN
 
     def _apply(self, column: Column, field: Field) -> torch.Tensor | Padded:
-        if type(column[0]) in (list, tuple) and all(
-            type(item) in (list, tuple) and not item for item in column
-        ):
+        if _are_empty_lists(column):
             column = [self._nothing()] * len(column)
         left = self.side == "left"
-        reading = Reading(column, field, self.dtype, len(self.permute or ()), left)
+        reading = Reading(
+            column, field, self.dtype, len(self.permute or ()), left, computes=self._normalizes
+        )
         conversion = self._conversion(reading, field)
         shapes = reading.shapes[:, conversion.order] if self.permute else reading.shapes
         given = self._padded_dims(reading, conversion.order, field)
@@ -233,6 +234,13 @@ class Pad(ConvertingRule):
 
 
 _PLAIN = Pad()
+
+
+def _are_empty_lists(column: Column) -> bool:
+    if isinstance(column, TypedColumn) and not (column.holds_lists and column.sources() is None):
+        return False
+    kinds = list, tuple
+    return type(column[0]) in kinds and all(type(item) in kinds and not item for item in column)
 
 
 def _for_padded_channels(normalization: Normalization, box: list[int]) -> Normalization:

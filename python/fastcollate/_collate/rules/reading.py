@@ -2,6 +2,7 @@
 
 import array
 import itertools
+import math
 from typing import Any
 
 import numpy as np
@@ -10,8 +11,9 @@ from numpy.typing import NDArray
 
 from ... import _core
 from ..._batch.columns import Column, NativeColumn
+from ..._batch.picked import TypedColumn
 from ..._compat import modes
-from ..._errors import MismatchError
+from ..._errors import MismatchError, RangeError
 from .. import arrays, lists
 from ..field import Field, is_image
 
@@ -62,17 +64,28 @@ class Reading:
         dtype: torch.dtype | None,
         rank: int | None = None,
         left: bool = False,
+        empty_dim: int = 0,
+        computes: bool = False,
     ) -> None:
         """`dtype` must hold the Python integers. With `rank` 3, a one-band image gets an axis.
-        `left`: the zeros go before the values of uneven lists.
+        `left`: the zeros go before the values of uneven lists. `empty_dim`: the dimension in which
+        a sample that is an empty list or vector has no elements. `computes`: the rule does more
+        than cast.
         """
         self._field, self._column, self._left = field, column, left
+        self._empty_dim = empty_dim
         self._list: list[Any] | None = None
         self._tensors: list[torch.Tensor] | None = None
         self.uneven: dict[int, NDArray[np.bool_]] = {}
         listed: torch.dtype | None = None
-        listed_already = type(column) in (list, tuple)
-        self._sources = self._read() if listed_already else self._read_native(dtype) or self._read()
+        self._sources: _core.Sources | None = None
+        if type(column) not in (list, tuple):
+            if isinstance(column, TypedColumn):
+                self._sources, listed = self._read_typed(column, dtype, computes)
+            else:
+                self._sources = self._read_native(dtype)
+        if self._sources is None:
+            self._sources = self._read()
         if self._sources is None:
             listed = self._convert_others(dtype, rank)
             self._widen_empty_vectors()
@@ -111,6 +124,36 @@ class Reading:
         if (not casts or _may_overflow(sources.dtype, dtype)) and lists.is_number(self._column[0]):
             return None
         return sources
+
+    def _read_typed(
+        self, column: TypedColumn, dtype: torch.dtype | None, computes: bool
+    ) -> tuple[_core.Sources | None, torch.dtype | None]:
+        """Also the dtype that the values would get. Nothing where they must be made to be sure."""
+        sources = None if modes.torch_is_watching() else column.sources()
+        if sources is None:
+            return None, None
+        own, stored = column.kind.dtype, sources.dtype
+        if computes and own.is_floating_point and stored is not own:
+            return None, None  # the arithmetic has the precision of its source
+        if column.holds_lists and own.is_floating_point:
+            own = torch.get_default_dtype()
+        if dtype is None or dtype is stored:
+            return sources, own
+        overflows, are_arrays = _may_overflow(stored, dtype), not column.are_numbers
+        if overflows and are_arrays and column.kind.checks_range:
+            self._check_range(column, dtype)
+        if _core.converts(stored, dtype) and (are_arrays or not overflows):
+            return sources, own
+        return None, None
+
+    def _check_range(self, column: TypedColumn, dtype: torch.dtype) -> None:
+        if dtype.is_floating_point or dtype.is_complex or dtype is torch.bool:
+            return
+        for row, value in column.extremes():
+            if not (math.isfinite(value) and lists.holds(dtype, int(value))):
+                raise RangeError(
+                    f"{self._field.at(row)}: {dtype} cannot hold {value}.\nCast to a wider dtype."
+                )
 
     def _read(self) -> _core.Sources | None:
         return None if modes.torch_is_watching() else _core.read_sources(tuple(self._items))
@@ -159,7 +202,7 @@ class Reading:
         )
         if isinstance(model, (np.ndarray, torch.Tensor)) and model.ndim:
             for row in empty:
-                items[row] = model[:0]
+                items[row] = self._emptied(model)
         return natural if len(rows) == len(items) else None
 
     def _widen_empty_vectors(self) -> None:
@@ -167,7 +210,12 @@ class Reading:
         items = self._items
         model = next((item for item in items if getattr(item, "ndim", 0) > 1), None)
         if model is not None:
-            items[:] = [model[:0] if getattr(x, "shape", None) == (0,) else x for x in items]
+            items[:] = [
+                self._emptied(model) if getattr(x, "shape", None) == (0,) else x for x in items
+            ]
+
+    def _emptied(self, model: Any) -> Any:
+        return model[(slice(None),) * (self._empty_dim % model.ndim) + (slice(0),)]
 
     def refuse_uneven(self) -> None:
         for row in self.uneven:

@@ -67,7 +67,8 @@ class Stack(ConvertingRule):
         return self._is_plain_stack
 
     def _apply(self, column: Column, field: Field) -> torch.Tensor:
-        reading = Reading(column, field, self.dtype, len(self.permute) if self.permute else None)
+        rank = len(self.permute) if self.permute else None
+        reading = Reading(column, field, self.dtype, rank, computes=self._normalizes)
         reading.refuse_uneven()
         reading.require_equal(slice(None))
         if rank := _FORMATS[self.memory_format]:
