@@ -4,6 +4,8 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
+from . import attribute
+
 _entries = operator.attrgetter("_tensordict")
 _header = operator.attrgetter("_batch_size", "_device", "_td_dim_names")
 
@@ -31,3 +33,20 @@ def tensordict_entries(tensordicts: Sequence[object]) -> list[dict[str, Any]] | 
     if headers.count(headers[0]) < len(headers) or not isinstance(entries[0], dict):
         return None
     return entries if type(entries[0]) is dict else list(map(dict, entries))
+
+
+def row_mapping(dataset: Any) -> Any:
+    """A Hugging Face dataset's table of row numbers after ``shuffle`` or ``select``, or None."""
+    return attribute(dataset, "_indices", "reading a Hugging Face dataset natively")
+
+
+def _keeps(kind: type, base: type, *names: str) -> bool:
+    return all(getattr(kind, name, None) is getattr(base, name, False) for name in names)
+
+
+def indexes_like(dataset_class: type, base: type) -> bool:
+    return _keeps(dataset_class, base, "_getitem")
+
+
+def pads_like(tokenizer_class: type, base: type) -> bool:
+    return _keeps(tokenizer_class, base, "pad", "_pad", "_get_padding_truncation_strategies")

@@ -1,12 +1,14 @@
-"""What the three datasets have in common: the way from a batch's indices to its collate_fn."""
+"""What our datasets have in common: the way from a batch's indices to its collate_fn."""
 
 import functools
 from collections.abc import Sequence, Sized
 from typing import Any
 
+import numpy as np
 from torch.compiler import is_dynamo_compiling
 
 from .._batch.buffer import BatchBuffer, Storing
+from .._batch.columns import Indices
 from .._batch.skeleton import BatchSkeleton
 from .._collate.api import stack
 from .._collate.receiver import Receiver, receiver_for
@@ -18,7 +20,7 @@ from . import loading
 from .early_copy import EarlyCopy, load_plainly
 from .row_threads import RowThreadPool
 from .selecting import gathered_samples, select, select_own
-from .wrappers import KNOWN_DATASETS, OurDataset, unwrap
+from .wrappers import KNOWN_DATASETS, OurDataset, Selector, unwrap
 
 
 class InPlaceDataset(OurDataset):
@@ -65,6 +67,21 @@ class InPlaceDataset(OurDataset):
         return _load(self, indices, receiver, transformed)
 
 
+class ColumnDataset(InPlaceDataset):
+    """Its samples are dicts, and it can give each field of a batch as a column."""
+
+    def _select(self, indices: Indices) -> BatchSkeleton:
+        raise NotImplementedError
+
+    @property
+    def _selector(self) -> Selector:
+        return self._select
+
+    def _sample(self, index: object) -> Any:
+        skeleton = self._select(np.array([index_tools.one(index, len(self))], np.int64))
+        return {key: column[0] for (key,), column in skeleton.columns.items()}
+
+
 def _count_plain_batch() -> None:
     if modes.torch_is_watching():
         fallbacks.count(modes.WATCHED)
@@ -94,7 +111,7 @@ def _load(
         return list(map(owner._sample, indices))
     if receiver is None and (samples := gathered_samples(dataset, indices)) is not None:
         return samples
-    indices = list(indices)
+    indices = index_tools.as_given(indices)
     if (layout := loading.declared_layout(dataset, indices[0])) is None:
         return _load_unknown(owner, dataset, indices, threads, receiver)
 

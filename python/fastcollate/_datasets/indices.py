@@ -1,7 +1,7 @@
 """Checks indices, and tells one sample's from a batch's."""
 
 import operator
-from collections.abc import Sequence, Sized
+from collections.abc import Iterable, Sequence, Sized
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,15 @@ from .._batch.columns import Indices
 from .._errors import ArgumentTypeError, OutOfRangeError
 
 _MASK_DTYPES = torch.bool, torch.uint8  # torch reads either as a mask
+
+
+class SampledIndices(np.ndarray[Any, np.dtype[np.int64]]):
+    """Stands for the list of Python integers that torch's sampler would have given."""
+
+
+def as_given(indices: Iterable[Any]) -> list[Any]:
+    """The very index objects of a sampler, for code that may tell their types apart."""
+    return indices.tolist() if isinstance(indices, SampledIndices) else list(indices)
 
 
 def one(index: Any, length: int) -> int:
@@ -59,6 +68,11 @@ def look_up(held: Sequence[Any], positions: Sequence[Any]) -> list[Any]:
     except IndexError:
         integers(positions, len(held))  # which names the one that is out of range
         raise
+
+
+def at(held: Any, positions: Indices) -> Any:
+    """As `look_up`, for positions that are in range. An array gives an array."""
+    return held[positions] if is_array(held) else look_up(held, positions.tolist())
 
 
 def _is_flag(value: object) -> bool:

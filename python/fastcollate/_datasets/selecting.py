@@ -1,5 +1,6 @@
-"""Batches from datasets that are only arrays. Each field is a selection, copied by its rule."""
+"""Batches from datasets of arrays or columns. Each field is a selection, copied by its rule."""
 
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -7,9 +8,12 @@ from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 from .. import _tree
 from .._batch.columns import Indices, Selection
+from .._batch.picked import merged
 from .._batch.skeleton import IN_COLUMN, BatchSkeleton
 from . import indices as index_tools
-from .wrappers import Arrays, OurDataset, as_ours, inherits, inner_dataset
+from .wrappers import Arrays, OurDataset, Selector, as_ours, inherits, inner_dataset
+
+SelectorOf = Callable[[object], Selector | None]
 
 
 class _Rows(NamedTuple):
@@ -28,22 +32,40 @@ def _arrays_of(dataset: Any) -> Arrays | None:
     return None if ours is None else ours._gathered_arrays
 
 
-def _find_rows(dataset: Any, indices: Any) -> _Rows | None:
+def _inside(dataset: Any) -> tuple[Any, list[Any]]:
+    """The dataset inside any `Subset` and `BatchDataset`, and the indices of each Subset."""
     subsets: list[Any] = []
     while (inner := inner_dataset(dataset)) is not None:
         subsets += [dataset.indices] if isinstance(dataset, Subset) else []
         dataset = inner
+    return dataset, subsets
+
+
+def _mapped(indices: Any, subsets: list[Any], length: int) -> Indices | None:
+    for held in subsets:
+        if (positions := index_tools.integers(indices, len(held))) is None:
+            return None
+        indices = index_tools.at(held, positions)
+    return index_tools.integers(indices, length)
+
+
+def _by_member(dataset: ConcatDataset[Any], indices: Indices) -> Iterator[tuple[Any, Any, Indices]]:
+    """Each member that has some of the indices, a mask of those, and its own for them."""
+    starts = np.array([0, *dataset.cumulative_sizes])
+    members = np.searchsorted(starts, indices, side="right") - 1
+    for member in np.unique(members).tolist():
+        chosen = members == member
+        yield dataset.datasets[member], chosen, indices[chosen] - starts[member]
+
+
+def _find_rows(dataset: Any, indices: Any) -> _Rows | None:
+    dataset, subsets = _inside(dataset)
     arrays = _arrays_of(dataset)
     if not arrays and not (
         inherits(dataset, ConcatDataset) and _find_rows(dataset.datasets[0], [])
     ):
         return None
-    for held in subsets:
-        if (positions := index_tools.integers(indices, len(held))) is None:
-            return None
-        is_array = index_tools.is_array(held)
-        indices = held[positions] if is_array else index_tools.look_up(held, positions.tolist())
-    if (numbers := index_tools.integers(indices, len(dataset))) is None:
+    if (numbers := _mapped(indices, subsets, len(dataset))) is None:
         return None
     if not arrays:
         return _find_across(dataset, numbers)
@@ -51,13 +73,10 @@ def _find_rows(dataset: Any, indices: Any) -> _Rows | None:
 
 
 def _find_across(dataset: ConcatDataset[Any], indices: Indices) -> _Rows | None:
-    starts = np.array([0, *dataset.cumulative_sizes])
-    members = np.searchsorted(starts, indices, side="right") - 1
     tables: list[Arrays] = []
     parts, rows = np.empty_like(indices), np.empty_like(indices)
-    for member in np.unique(members).tolist():
-        chosen = members == member
-        inner = _find_rows(dataset.datasets[member], indices[chosen] - starts[member])
+    for member, chosen, own in _by_member(dataset, indices):
+        inner = _find_rows(member, own)
         if inner is None:
             return None
         parts[chosen] = len(tables) + (0 if inner.parts is None else inner.parts)
@@ -81,23 +100,66 @@ def _skeleton(
     return BatchSkeleton([marks], columns, len(indices))
 
 
-def select(dataset: object, indices: object) -> BatchSkeleton | None:
-    """None unless the samples are rows of arrays with the same fields, at plain integer indices."""
-    found = _find_rows(dataset, indices)
-    if found is None or any(_tree.keys(t) != _tree.keys(found.tables[0]) for t in found.tables[1:]):
+def _selector_of(dataset: object, others: SelectorOf | None) -> Selector | None:
+    if (ours := as_ours(dataset)) is not None:
+        return ours._selector
+    if inherits(dataset, ConcatDataset):
+        members: list[Any] = dataset.datasets  # type: ignore[attr-defined]
+        if _selector_of(_inside(members[0])[0], others):
+            return lambda indices: _select_across(dataset, indices, others)
+    return others(dataset) if others else None
+
+
+def _select_across(
+    dataset: Any, indices: Indices, others: SelectorOf | None
+) -> BatchSkeleton | None:
+    pieces, order, done = [], np.empty_like(indices), 0
+    groups = list(_by_member(dataset, indices))
+    if not all(_selector_of(_inside(member)[0], others) for member, _, _ in groups):
         return None
-    return _skeleton(*found)
+    for member, chosen, own in groups:
+        if (piece := select(member, own, others)) is None:
+            return None
+        pieces.append(piece)
+        order[chosen], done = np.arange(done, done + len(own)), done + len(own)
+    first = pieces[0]
+    if any(list(piece.columns) != list(first.columns) for piece in pieces):
+        samples = [sample for piece in pieces for sample in piece.restore(piece.samples)]
+        return BatchSkeleton([samples[position] for position in order.tolist()], {}, len(indices))
+    columns = {path: merged([p.columns[path] for p in pieces], order) for path in first.columns}
+    return BatchSkeleton(first.samples, columns, len(indices))
+
+
+def select(
+    dataset: object, indices: object, others: SelectorOf | None = None
+) -> BatchSkeleton | None:
+    """None unless the samples are rows of arrays or columns, at plain integer indices.
+
+    `others` knows the datasets of other libraries.
+    """
+    if (found := _find_rows(dataset, indices)) is not None:
+        keys = _tree.keys(found.tables[0])
+        alike = all(_tree.keys(table) == keys for table in found.tables[1:])
+        return _skeleton(*found) if alike else None
+    inner, subsets = _inside(dataset)
+    if (selector := _selector_of(inner, others)) is None:
+        return None
+    numbers = _mapped(indices, subsets, len(inner))
+    return None if numbers is None else selector(numbers)
 
 
 def select_own(dataset: OurDataset, indices: object) -> BatchSkeleton | None:
-    """As `select`, from an `ArrayDataset` itself, whatever a subclass has overridden."""
+    """As `select`, from one of our datasets itself, whatever a subclass has overridden."""
     arrays = dataset._gathered_arrays
-    numbers = index_tools.integers(indices, len(dataset)) if arrays else None
-    return _skeleton([arrays], None, numbers, True) if arrays and numbers is not None else None
+    selector = None if arrays else dataset._selector
+    numbers = index_tools.integers(indices, len(dataset)) if arrays or selector else None
+    if numbers is None:
+        return None
+    return selector(numbers) if selector else _skeleton([arrays or ()], None, numbers, True)
 
 
 def gathered_samples(dataset: object, indices: object) -> list[Any] | None:
-    """An `ArrayDataset`'s samples for a collate function of the user's. None for other datasets."""
+    """Samples for a collate function of the user's, if they are rows of arrays or columns."""
     if not isinstance(dataset, OurDataset) or dataset._subclass_overrides("__getitem__"):
         return None
     skeleton = select_own(dataset, indices)

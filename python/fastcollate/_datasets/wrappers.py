@@ -4,22 +4,25 @@ The dataset inside gets the very index objects that those would give it.
 """
 
 import bisect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch.utils.data import ConcatDataset, Dataset, Subset, TensorDataset
 
-from .._batch.columns import Array
+from .._batch.columns import Array, Indices
+from .._batch.skeleton import BatchSkeleton
 from . import indices as index_tools
 from .row_threads import RowThreadPool
 from .row_writer import RowWriter
 
 Arrays = tuple[Array, ...] | dict[str, Array]  # in the form of a sample
+# A column for each field, from indices that are in range. None if the samples must be loaded.
+Selector = Callable[[Indices], BatchSkeleton | None]
 NO_THREADS = RowThreadPool(1)
 
 
 class OurDataset(Dataset[Any]):
-    """What the loading code asks of our three datasets. Each has one of the first three."""
+    """What the loading code asks of our datasets. Each has one of the first four properties."""
 
     def __len__(self) -> int:
         raise NotImplementedError(f"{type(self).__name__} must implement __len__")
@@ -30,6 +33,10 @@ class OurDataset(Dataset[Any]):
 
     @property
     def _gathered_arrays(self) -> Arrays | None:
+        return None
+
+    @property
+    def _selector(self) -> Selector | None:
         return None
 
     @property

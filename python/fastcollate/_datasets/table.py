@@ -1,0 +1,120 @@
+"""`TableDataset`."""
+
+import functools
+from collections.abc import Hashable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from .. import _core
+from .._batch.columns import Indices, NativeColumn
+from .._batch.picked import Assembled, Form, TypedColumn, ValueType
+from .._batch.skeleton import BatchSkeleton
+from .._collate.field import type_name
+from .._errors import ArgumentError, ArgumentTypeError
+from . import indices as index_tools
+from .base import ColumnDataset
+
+if TYPE_CHECKING:
+    from .._tables.arrow import Table
+
+Fields = dict[Hashable, Hashable | list[Hashable]]
+
+
+class TableDataset(ColumnDataset):
+    """The rows of a table, by position. A sample is a dict, and a batch one pass for each field.
+
+    It holds no Python object for each row. Memory-mapped data is not read in, and pickles as its
+    location. Needs the ``tables`` extra.
+
+    Numbers and lists of them come as NumPy scalars and arrays of the column's dtype, and a
+    DataFrame's categories as int64 codes. A list of dicts and a Hugging Face dataset give the
+    values that indexing them gives. A null is NaN among floats, and elsewhere an error.
+
+    Args:
+        table: An Arrow table, a pandas or polars DataFrame, the path of a Parquet or Arrow file or
+            a list of those, a Hugging Face ``Dataset``, or a list of dicts.
+        fields: The columns to use. Or, for each field, its column, or a list of columns of numbers
+            that form a matrix. By default, every column.
+    """
+
+    def __init__(
+        self,
+        table: Any,
+        fields: Iterable[Hashable] | Mapping[Any, Hashable | list[Any]] | None = None,
+    ) -> None:
+        try:
+            from .._tables.opening import open_table
+        except ModuleNotFoundError as error:
+            message = f"TableDataset needs {error.name}: pip install 'fastcollate[tables]'"
+            raise ModuleNotFoundError(message, name=error.name) from None
+        self._fields = None if fields is None else _fields_argument(fields)
+        wanted = None
+        if self._fields is not None:
+            groups = (each if isinstance(each, list) else [each] for each in self._fields.values())
+            wanted = list(dict.fromkeys(name for group in groups for name in group))
+        self._table: Table = open_table(table, wanted)
+        if len(self) and any(isinstance(each, list) for each in (self._fields or {}).values()):
+            self._select(np.zeros(1, np.int64))  # which checks that a matrix's columns are numbers
+
+    def __len__(self) -> int:
+        return len(self._table)
+
+    def _sample(self, index: object) -> Any:
+        dataset = getattr(self._table, "dataset", None)  # Hugging Face types a lone row otherwise
+        if dataset is not None and self._fields is None:
+            return dataset[index_tools.one(index, len(self))]
+        return super()._sample(index)
+
+    def _select(self, indices: Indices) -> BatchSkeleton:
+        columns = self._table.read(indices)
+        if self._fields is not None:
+            columns = {
+                field: _matrix(field, source, columns)
+                if isinstance(source, list)
+                else columns[source].again()
+                for field, source in self._fields.items()
+            }
+        return BatchSkeleton.of_fields(columns, len(indices))
+
+
+def _fields_argument(fields: Any) -> Fields:
+    if isinstance(fields, str) or not isinstance(fields, Iterable):
+        raise ArgumentTypeError(f"fields: expected a list of columns or a dict, got {fields!r}")
+    if not isinstance(fields, Mapping):
+        fields = {name: name for name in fields}
+    checked: Fields = {}
+    for field, source in fields.items():
+        several = isinstance(source, Iterable) and not isinstance(source, (str, bytes, tuple))
+        checked[field] = list(source) if several else source
+    if not checked or [] in checked.values():
+        raise ArgumentError(f"fields: expected at least one column for each, got {fields!r}")
+    return checked
+
+
+@functools.cache
+def _promoted(dtypes: frozenset[torch.dtype]) -> torch.dtype:
+    """As NumPy promotes them, since torch would round large integers to float32."""
+    names = (str(dtype).removeprefix("torch.") for dtype in dtypes)
+    promoted: torch.dtype = getattr(torch, np.result_type(*names).name)
+    return promoted
+
+
+def _matrix(
+    field: Hashable, names: list[Hashable], columns: dict[Hashable, NativeColumn]
+) -> NativeColumn:
+    stored, kinds = [], set()
+    for name in names:
+        column = columns[name]
+        if not isinstance(column, TypedColumn) or column.kind.rank:
+            raise ArgumentTypeError(
+                f"fields[{field!r}]: a matrix needs a number in each row, but column {name!r} has "
+                f"{type_name(column[0])}"
+            )
+        stored.append(column.stored())
+        kinds.add(column.kind)
+    dtype = _promoted(frozenset([kind.dtype for kind in kinds]))
+    form = Form.TENSOR if kinds.pop().form is Form.TENSOR else Form.NUMPY
+    kind = ValueType(form, dtype, 1, checks_range=True)
+    return Assembled(kind, len(column), lambda target: _core.stack_columns(stored, target, dtype))

@@ -1,0 +1,241 @@
+"""`WindowDataset`."""
+
+import functools
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import torch
+
+from .. import _core
+from .._batch.columns import Array, Indices, NativeColumn
+from .._batch.picked import Assembled, Form, Picked, ValueType, rows_of
+from .._batch.skeleton import BatchSkeleton
+from .._collate.field import type_name
+from .._errors import ArgumentError, ArgumentTypeError, MissingKeyError, integer_argument
+from . import memmap
+from .base import ColumnDataset
+
+Offsets = int | Iterable[int]
+_FARTHEST = 1 << 60  # so that no sum of an offset and a position overflows
+
+
+class _Window(NamedTuple):
+    column: Hashable
+    offsets: Indices  # of rank 0 for a single step
+    step: int  # between the offsets, if they rise evenly. Otherwise 0
+
+
+class WindowDataset(ColumnDataset):
+    """Windows over token files, many time series, or episodes. A sample is a dict of arrays.
+
+    Samples run through each series in turn, and no window crosses into another series. The index
+    takes memory for each series, and none for each window. A memmap pickles as its location.
+
+    >>> WindowDataset(np.arange(6), {"past": range(-2, 0), "next": 0}, stride=2)[:]
+    {'past': tensor([[0, 1],
+            [2, 3]]), 'next': tensor([2, 4])}
+
+    Args:
+        source: An array, a list of series, or a mapping from column names to either. The first
+            dimension is time.
+        windows: For each field its offsets from the sample's step, or for named columns
+            ``(column, offsets)``. They may be negative and have gaps. One integer gives that step,
+            with no dimension for time.
+        lengths: Those of the episodes, where they lie end to end in one array.
+        stride: The steps from one sample to the next.
+        edges: With ``"drop"``, there is a sample for each place where all the windows fit. With
+            ``"clamp"`` there is one for each step, offsets past an edge repeat that edge, and each
+            field gets a ``FIELD_mask`` that is False where they do.
+    """
+
+    def __init__(
+        self,
+        source: Array | Sequence[Array] | Mapping[Any, Array | Sequence[Array]],
+        windows: Mapping[str, Offsets | tuple[Hashable, Offsets]],
+        *,
+        lengths: Sequence[int] | Array | None = None,
+        stride: int = 1,
+        edges: Literal["drop", "clamp"] = "drop",
+    ) -> None:
+        if edges not in ("drop", "clamp"):
+            raise ArgumentError(f"edges: expected 'drop' or 'clamp', got {edges!r}")
+        if not isinstance(windows, Mapping) or not windows:
+            raise ArgumentTypeError(f"windows: expected a dict of offsets, got {windows!r}")
+        self.stride = integer_argument("stride", stride, least=1, most=_FARTHEST)
+        self.edges = edges
+        named: Any = source if hasattr(source, "keys") and _has_columns(source) else None
+        names = None if named is None else list(named.keys())
+        self._windows = {field: _window(field, given, names) for field, given in windows.items()}
+        for field in self._windows if edges == "clamp" else ():
+            if f"{field}_mask" in self._windows:
+                raise ArgumentError(f"windows: '{field}_mask' is the name of the mask of {field!r}")
+        self._series = {
+            column: _series("source", source)
+            if named is None
+            else _series(f"column {column!r}", named[column])
+            for column in dict.fromkeys(window.column for window in self._windows.values())
+        }
+        self._lengths = _lengths(self._series, lengths)
+        self._starts = self._lengths.cumsum() - self._lengths  # if they lie in one array
+
+        lowest = min(int(window.offsets.min()) for window in self._windows.values())
+        highest = max(int(window.offsets.max()) for window in self._windows.values())
+        self._first_step = -lowest if edges == "drop" else 0
+        places = self._lengths - (highest - lowest if edges == "drop" else 0)
+        counts = -(-places.clip(min=0) // self.stride)
+        self._bounds = np.concatenate(([0], counts.cumsum()))  # of each series' samples
+        self._columns  # noqa: B018  (which checks the dtypes)
+
+    def __len__(self) -> int:
+        return int(self._bounds[-1])
+
+    @functools.cached_property
+    def _columns(self) -> dict[Hashable, tuple[_core.Storage, ValueType]]:
+        return {column: _storage(column, series) for column, series in self._series.items()}
+
+    def _select(self, indices: Indices) -> BatchSkeleton:
+        series: Indices | None = None
+        if len(self._lengths) > 1:
+            series = self._bounds.searchsorted(indices, "right") - 1
+            indices = indices - self._bounds[series]
+        steps = indices * self.stride if self.stride > 1 else indices
+        columns: dict[Hashable, NativeColumn] = {}
+        for field, (column, offsets, step) in self._windows.items():
+            storage, kind = self._columns[column]
+            parts = series if len(self._series[column]) > 1 else None
+            start = 0 if series is None or parts is not None else self._starts[series]
+            if step and self.edges == "drop":
+                first = steps + (start + (self._first_step + int(offsets[0])))
+                columns[field] = Picked(kind, storage.runs(parts, first, len(offsets), step))
+                continue
+            # With a row for each offset, and a column for each sample.
+            wanted = np.add.outer(offsets + self._first_step, steps)
+            rows = wanted
+            if self.edges == "clamp":
+                last = self._lengths[0 if series is None else series] - 1
+                rows = np.minimum(np.maximum(wanted, 0), last)
+            columns[field] = _gathered(storage, kind, parts, np.ascontiguousarray((rows + start).T))
+            if self.edges == "clamp":
+                mask = ValueType(kind.form, torch.bool, offsets.ndim)
+                columns[f"{field}_mask"] = Picked(mask, rows_of((rows == wanted).T))
+        return BatchSkeleton.of_fields(columns, len(indices))
+
+    def __getstate__(self) -> dict[str, Any]:
+        series = {
+            column: tuple(map(memmap.for_pickling, arrays))
+            for column, arrays in self._series.items()
+        }
+        state = {name: value for name, value in vars(self).items() if name != "_columns"}
+        return state | {"_series": series}
+
+
+def _gathered(
+    storage: _core.Storage, kind: ValueType, parts: Indices | None, rows: Indices
+) -> NativeColumn:
+    """`rows` has one or several for each sample."""
+    if rows.ndim == 1:
+        return Picked(kind._replace(rank=kind.rank - 1), storage.rows(parts, rows))
+    steps = storage.rows(None if parts is None else parts.repeat(rows.shape[1]), rows.ravel())
+    return Assembled(kind, len(rows), lambda target: steps.stack_in_groups(target, len(rows)))
+
+
+def _has_columns(source: object) -> bool:
+    """A pandas Series has keys too."""
+    return isinstance(source, Mapping) or hasattr(source, "columns")
+
+
+def _window(field: str, given: Any, names: list[Hashable] | None) -> _Window:
+    where, column = f"windows[{field!r}]", None
+    is_pair = isinstance(given, tuple) and len(given) == 2
+    if names is not None:
+        column, given = (
+            given if is_pair and not _are_offsets(given, field, names) else (field, given)
+        )
+        if column not in names:
+            raise MissingKeyError(
+                f"{where}: there is no column {column!r}. The columns are {names}."
+            )
+    elif is_pair and isinstance(given[0], str):
+        raise ArgumentError(f"{where}: it names a column, but the source has no named columns")
+    offsets = np.array(
+        given if isinstance(given, Sequence) or not hasattr(given, "__iter__") else _listed(given)
+    )
+    if offsets.size == 0:
+        raise ArgumentError(f"{where}: the window is empty: {given!r} has no offset")
+    if offsets.ndim > 1 or offsets.dtype.kind not in "iu" or abs(offsets).max() > _FARTHEST:
+        raise ArgumentTypeError(f"{where}: expected an integer or a list of them, got {given!r}")
+    offsets = offsets.astype(np.int64)
+    gaps = set(np.diff(offsets).tolist() or [1]) if offsets.ndim else set()
+    return _Window(column, offsets, max(gaps.pop(), 0) if len(gaps) == 1 else 0)
+
+
+def _listed(offsets: Any) -> Any:
+    return offsets.tolist() if hasattr(offsets, "tolist") else list(offsets)
+
+
+def _are_offsets(pair: tuple[Any, Any], field: str, names: list[Hashable]) -> bool:
+    """Two integers are the offsets in the field's own column, if it has one."""
+    return field in names and all(isinstance(each, int) for each in pair)
+
+
+def _series(name: str, source: Any) -> tuple[Array, ...]:
+    several = isinstance(source, (list, tuple)) and not (source and np.isscalar(source[0]))
+    given = list(source) if several else [source]
+    if not given:
+        raise ArgumentError(f"{name}: expected at least one series, got none")
+    arrays = tuple(
+        each if isinstance(each, (torch.Tensor, np.ndarray)) else np.asarray(each) for each in given
+    )
+    for number, (each, array) in enumerate(zip(given, arrays, strict=True)):
+        if array.ndim == 0:
+            where = f"{name}, series {number}" if several else name
+            raise ArgumentTypeError(f"{where}: expected an array of steps, got {type_name(each)}")
+    return arrays
+
+
+def _storage(column: Hashable, series: tuple[Array, ...]) -> tuple[_core.Storage, ValueType]:
+    model = next((array for array in series if len(array)), series[0])
+    # An empty series gives no sample, whatever its dtype. Its place must still be filled.
+    series = tuple(array if len(array) else model[:0] for array in series)
+    storage, layout = _core.read_storage(series), _core.layout_of(model)
+    if storage is not None and layout is not None:
+        form = Form.TENSOR if isinstance(model, torch.Tensor) else Form.NUMPY
+        return storage, ValueType(form, layout[1], model.ndim, checks_range=True)
+    name = "source" if column is None else f"column {column!r}"
+    for number, array in enumerate(series):
+        if _core.layout_of(array) is None:
+            raise ArgumentTypeError(
+                f"{name}: expected plain numbers on the CPU, with no mask or gradient, but series "
+                f"{number} is a {type_name(array)} of {array.dtype}"
+            )
+    number, array = next(
+        pair for pair in enumerate(series) if _core.read_storage((model, pair[1])) is None
+    )
+    raise ArgumentError(
+        f"{name}: expected steps of shape {tuple(model.shape[1:])} and dtype {model.dtype} in "
+        f"every series, but series {number} has {tuple(array.shape[1:])} and {array.dtype}"
+    )
+
+
+def _lengths(columns: dict[Hashable, tuple[Array, ...]], given: Any) -> Indices:
+    found = {column: [len(array) for array in series] for column, series in columns.items()}
+    (first, own), *others = found.items()
+    for column, lengths in others:
+        if lengths != own:
+            raise ArgumentError(
+                f"expected columns of one length, but {first!r} has {sum(own)} steps in "
+                f"{len(own)} series, and {column!r} has {sum(lengths)} in {len(lengths)}"
+            )
+    if given is None:
+        return np.array(own, np.int64)
+    episodes = np.array(_listed(given) if hasattr(given, "__iter__") else given)
+    if episodes.ndim != 1 or (episodes.size and episodes.dtype.kind not in "iu"):
+        raise ArgumentTypeError(f"lengths: expected a list of integers, got {given!r}")
+    if (episodes < 0).any():
+        raise ArgumentError(f"lengths: expected none below 0, got {episodes.min()}")
+    if len(own) > 1 and episodes.tolist() != own:
+        raise ArgumentError("lengths: they are not those of the series. For a list, leave them out")
+    if (total := sum(episodes.tolist())) != sum(own):
+        raise ArgumentError(f"lengths: they add up to {total}, but the source has {sum(own)} steps")
+    return episodes.astype(np.int64)

@@ -1,0 +1,94 @@
+"""A table's rows by position, whatever its chunks."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+import pyarrow as pa
+
+from .._batch.columns import Indices, NativeColumn
+from .._batch.picked import Form
+from .._errors import ArgumentError, MissingKeyError
+from . import columns, locations
+from .columns import Picker
+
+
+class Table(Protocol):
+    def __len__(self) -> int: ...
+
+    def read(self, indices: Indices) -> dict[Hashable, NativeColumn]:
+        """Those rows of each column. The indices are in range, and nobody changes them."""
+
+
+def positions_of(wanted: Sequence[Hashable] | None, names: Sequence[Hashable]) -> list[int]:
+    """Where each wanted column is among the names. None wants all."""
+    places: dict[Hashable, list[int]] = {}
+    for position, name in enumerate(names):
+        places.setdefault(name, []).append(position)
+    for name in places if wanted is None else wanted:
+        if name not in places:
+            raise MissingKeyError(f"there is no column {name!r}. The columns are {list(names)}.")
+        if len(places[name]) > 1:
+            raise ArgumentError(f"{len(places[name])} columns have the name {name!r}")
+    return [places[name][0] for name in (places if wanted is None else wanted)]
+
+
+class ChunkedRows:
+    """An Arrow table, cut without a copy so that all of its columns have the same chunks."""
+
+    def __init__(self, table: Any) -> None:
+        try:
+            table.validate()
+        except pa.ArrowException as error:
+            raise ArgumentError(f"the table is damaged: {error}") from None
+        self._batches = [batch for batch in table.to_batches() if batch.num_rows]
+        self.starts = np.cumsum([0, *(batch.num_rows for batch in self._batches)], dtype=np.int64)
+
+    def chunks(self, column: int) -> list[Any]:
+        return [batch.column(column) for batch in self._batches]
+
+    def read(self, pickers: dict[Hashable, Picker], rows: Indices) -> dict[Hashable, NativeColumn]:
+        parts = None
+        if len(self._batches) > 1:
+            parts = self.starts.searchsorted(rows, "right") - 1
+            rows = rows - self.starts[parts]
+        found = {}
+        for name, pick in pickers.items():
+            try:
+                found[name] = pick(parts, rows)
+            except (IndexError, UnicodeDecodeError) as error:
+                fault = "its offsets do not fit its buffer: " * isinstance(error, IndexError)
+                raise ArgumentError(f"column {name!r} is damaged: {fault}{error}") from None
+        return found
+
+
+class ArrowTable:
+    """`forms` names the table's columns in their order, by names that need not be strings."""
+
+    def __init__(self, table: Any, forms: dict[Hashable, Form]) -> None:
+        self._table, self._forms = table, forms
+        self._rows = ChunkedRows(table)
+        self._pickers = {
+            name: self._picker(name, self._rows.chunks(position), form)
+            for position, (name, form) in enumerate(forms.items() if table.num_rows else ())
+        }
+
+    def _picker(self, name: Hashable, chunks: list[Any], form: Form) -> Picker:
+        for start, chunk in zip(self._rows.starts.tolist(), chunks, strict=False):
+            if (row := columns.first_null(chunk)) is not None:
+                raise ArgumentError(
+                    f"column {name!r}, row {start + row}: got a null, which only floating-point "
+                    "numbers can stand for.\n"
+                    "Fill or drop the nulls, or leave the column out with fields=[...]."
+                )
+        native = columns.native_picker(chunks, columns.stored_type(form))
+        return native or columns.row_picker(name, chunks, form)
+
+    def __len__(self) -> int:
+        return int(self._table.num_rows)
+
+    def read(self, indices: Indices) -> dict[Hashable, NativeColumn]:
+        return self._rows.read(self._pickers, indices)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ArrowTable, (locations.Located(self._table), self._forms)

@@ -1,0 +1,219 @@
+"""Picks values from one Arrow column, through views of its buffers."""
+
+import contextlib
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+from numpy.typing import NDArray
+from pyarrow import types
+
+from .. import _core
+from .._batch.columns import Indices, NativeColumn, ValueColumn
+from .._batch.picked import Form, Picked, ValueType, as_array, rows_of
+from .._errors import ArgumentError
+
+Chunks = Sequence[Any]  # Arrow arrays of one type, none of them empty
+# From each row's chunk, or None if there is only one, and its place in that chunk.
+Picker = Callable[[Indices | None, Indices], NativeColumn]
+Typing = Callable[[torch.dtype, int], ValueType]  # from the stored dtype and the values' rank
+
+
+def stored_type(form: Form) -> Typing:
+    """Values keep their dtype, as far as their form has it."""
+
+    def typing(dtype: torch.dtype, rank: int) -> ValueType:
+        if form is Form.PYTHON and dtype not in (torch.bool, torch.uint64):
+            dtype = torch.float64 if dtype.is_floating_point else torch.int64
+        return ValueType(form, dtype, rank, checks_range=True)
+
+    return typing
+
+
+def is_list(kind: Any) -> bool:
+    return bool(types.is_list(kind) or types.is_large_list(kind))
+
+
+def is_number(kind: Any) -> bool:
+    return bool(types.is_integer(kind) or types.is_floating(kind))
+
+
+def _view(buffer: Any, dtype: Any, start: int, count: int) -> NDArray[Any]:
+    """NumPy refuses one that does not fit the buffer."""
+    size = np.dtype(dtype).itemsize
+    return np.frombuffer(buffer or b"", dtype, count, start * size if count else 0)
+
+
+def _numpy_dtype(kind: Any) -> str:
+    letter = "f" if types.is_floating(kind) else "i" if types.is_signed_integer(kind) else "u"
+    return f"{letter}{kind.bit_width // 8}"
+
+
+def _numbers(array: Any) -> NDArray[Any] | None:
+    """A row for each value, if those are numbers or fixed-size lists of them, and none is null."""
+    kind = array.type
+    if array.null_count:
+        return None
+    if is_number(kind):
+        return _view(array.buffers()[1], _numpy_dtype(kind), array.offset, len(array))
+    if isinstance(kind, pa.FixedShapeTensorType) and not kind.permutation:
+        flat = _numbers(array.storage)
+        return None if flat is None else flat.reshape(len(array), *kind.shape)
+    if not types.is_fixed_size_list(kind) or (inner := _numbers(array.flatten())) is None:
+        return None
+    return inner.reshape(len(array), kind.list_size, *inner.shape[1:])
+
+
+def _storage(arrays: Sequence[NDArray[Any]]) -> _core.Storage:
+    storage = _core.read_storage(tuple(arrays))
+    assert storage is not None
+    return storage
+
+
+def _dtype(array: NDArray[Any]) -> torch.dtype:
+    dtype: torch.dtype = getattr(torch, array.dtype.name)
+    return dtype
+
+
+def _offsets(chunks: Chunks) -> _core.Storage:
+    kind = chunks[0].type
+    dtype = np.int64 if types.is_large_list(kind) or types.is_large_string(kind) else np.int32
+    return _storage([_view(c.buffers()[1], dtype, c.offset, len(c) + 1) for c in chunks])
+
+
+def _bits(chunks: Chunks, buffer: int) -> Callable[[Indices | None, Indices], NDArray[np.bool_]]:
+    """Reads that bit-packed buffer of each chunk. One that is absent is all ones."""
+    starts = np.array([chunk.offset for chunk in chunks], np.int64)
+    sizes = (-(-(chunk.offset + len(chunk)) // 8) for chunk in chunks)
+    storage = _storage(
+        [
+            np.broadcast_to(np.uint8(255), size) if bits is None else _view(bits, "u1", 0, size)
+            for bits, size in zip((c.buffers()[buffer] for c in chunks), sizes, strict=True)
+        ]
+    )
+
+    def read(parts: Indices | None, rows: Indices) -> NDArray[np.bool_]:
+        at = rows + starts[0 if parts is None else parts]
+        bits: NDArray[np.bool_] = (as_array(storage.rows(parts, at >> 3)) >> (at & 7)) & 1 == 1
+        return bits
+
+    return read
+
+
+def _floats_with_nulls(chunks: Chunks, typing: Typing) -> Picker:
+    dtype = _numpy_dtype(chunks[0].type)
+    arrays = [_view(chunk.buffers()[1], dtype, chunk.offset, len(chunk)) for chunk in chunks]
+    storage, valid, kind = _storage(arrays), _bits(chunks, 0), typing(_dtype(arrays[0]), 0)
+
+    def pick(parts: Indices | None, rows: Indices) -> NativeColumn:
+        values = as_array(storage.rows(parts, rows))
+        values[~valid(parts, rows)] = np.nan
+        return Picked(kind, rows_of(values))
+
+    return pick
+
+
+def _decoded(chunks: Chunks, typing: Typing) -> Picker | None:
+    codes = native_picker([chunk.indices for chunk in chunks], stored_type(Form.NUMPY))
+    values = native_picker([chunk.dictionary for chunk in chunks], typing)
+    if codes is None or values is None:
+        return None
+
+    def pick(parts: Indices | None, rows: Indices) -> NativeColumn:
+        sources = codes(parts, rows).sources()
+        assert sources is not None
+        return values(parts, as_array(sources).astype(np.int64))
+
+    return pick
+
+
+def native_picker(chunks: Chunks, typing: Typing) -> Picker | None:
+    """None for a column that needs Python for each row. A null float becomes NaN."""
+    kind = chunks[0].type
+    if any(chunk.null_count for chunk in chunks):
+        return _floats_with_nulls(chunks, typing) if types.is_floating(kind) else None
+    if types.is_dictionary(kind):
+        return _decoded(chunks, typing)
+    if types.is_boolean(kind):
+        bits, flags = _bits(chunks, 1), typing(torch.bool, 0)
+        return lambda parts, rows: Picked(flags, rows_of(bits(parts, rows)))
+    if types.is_string(kind) or types.is_large_string(kind):
+        text = _storage([np.frombuffer(chunk.buffers()[2] or b"", np.uint8) for chunk in chunks])
+        ends = _offsets(chunks)
+        return lambda parts, rows: ValueColumn(text.lists(ends, parts, rows).strings())
+
+    ragged = is_list(kind)
+    found = [_numbers(chunk.values if ragged else chunk) for chunk in chunks]
+    arrays = [array for array in found if array is not None]
+    if len(arrays) < len(found):
+        return None
+    storage, values = _storage(arrays), typing(_dtype(arrays[0]), arrays[0].ndim - 1 + ragged)
+    if not ragged:
+        return lambda parts, rows: Picked(values, storage.rows(parts, rows))
+    offsets = _offsets(chunks)
+    return lambda parts, rows: Picked(values, storage.lists(offsets, parts, rows))
+
+
+def _leaf_type(kind: Any) -> Any:
+    while hasattr(kind, "value_type"):
+        kind = kind.value_type
+    return kind
+
+
+def _with_nans(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _with_nans(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_with_nans, value))
+    return np.nan if value is None else value
+
+
+def row_picker(name: Hashable, chunks: Chunks, form: Form) -> Picker:
+    """For any type, through Arrow's own conversion to Python. Only floats may be null."""
+    try:
+        for chunk in chunks:
+            chunk.validate(full=True)  # Arrow trusts the offsets
+    except pa.ArrowException as error:
+        raise ArgumentError(f"column {name!r} is damaged: {error}") from None
+    kind, leaf = chunks[0].type, _leaf_type(chunks[0].type)
+    dtype = _numpy_dtype(leaf) if is_number(leaf) else "?" if types.is_boolean(leaf) else None
+
+    def value_of(scalar: Any) -> Any:
+        is_tensor = isinstance(kind, pa.FixedShapeTensorType)
+        value = scalar.to_numpy() if is_tensor else _with_nans(scalar.as_py())
+        if dtype is not None and form is not Form.PYTHON:
+            with contextlib.suppress(ValueError):  # inner lists that differ in length stay lists
+                array = np.array(value, dtype)
+                return torch.from_numpy(array) if form is Form.TENSOR else array[()]
+        return value
+
+    def pick(parts: Indices | None, rows: Indices) -> NativeColumn:
+        numbers = [0] * len(rows) if parts is None else parts.tolist()
+        pairs = zip(numbers, rows.tolist(), strict=True)
+        return ValueColumn([value_of(chunks[part][row]) for part, row in pairs])
+
+    return pick
+
+
+def first_null(array: Any) -> int | None:
+    """The first row that has a null where no NaN can stand for it."""
+    kind = array.type
+    if isinstance(kind, pa.BaseExtensionType):
+        return first_null(array.storage)
+    if types.is_dictionary(kind):
+        has_nulls = array.null_count or array.dictionary.null_count
+        return first_null(array.dictionary_decode()) if has_nulls else None
+    if types.is_floating(kind):
+        return None
+    if array.null_count:
+        return int(array.is_null().index(True).as_py())
+    if types.is_struct(kind):
+        rows = (first_null(child) for child in array.flatten())
+        return min((row for row in rows if row is not None), default=None)
+    if not hasattr(array, "value_lengths") or types.is_map(kind):
+        return None
+    if (inner := first_null(array.flatten())) is None:
+        return None
+    return int(array.value_lengths().to_numpy().cumsum().searchsorted(inner, "right"))

@@ -1,0 +1,256 @@
+import itertools
+import os
+import pickle
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import ConcatDataset, DataLoader, Subset, default_collate
+
+import fastcollate
+from fastcollate import Collate, CollateError, Concat, Pad, Stack, TableDataset
+from support import assert_same, fetch, linux_only, modes, run_python
+
+pa = pytest.importorskip("pyarrow")
+ROWS = 40
+ORDER = np.random.default_rng(0).permutation(ROWS).tolist()
+NUMBERS = np.arange(ROWS)
+WORDS = ["", "añb", "漢字", "plain"] * (ROWS // 4)
+GRID = np.arange(ROWS * 6, dtype=np.float32).reshape(ROWS, 2, 3)
+RAGGED = [np.arange(n % 7, dtype=np.int32) + n for n in range(ROWS)]
+
+
+def fixed(array):
+    values = pa.array(array.ravel())
+    for size in reversed(array.shape[1:]):
+        values = pa.FixedSizeListArray.from_arrays(values, size)
+    return values
+
+
+# For each: the Arrow array, and the values that its samples have.
+COLUMNS = {
+    **{t: (pa.array(NUMBERS.astype(t)), NUMBERS.astype(t)) for t in ("i1", "u2", "i8", "f2", "f8")},
+    "bool": (pa.array(NUMBERS % 3 == 0), NUMBERS % 3 == 0),
+    "nan": (pa.array(NUMBERS * 1.0, mask=NUMBERS % 5 == 0), np.where(NUMBERS % 5, NUMBERS, np.nan)),
+    "string": (pa.array(WORDS), WORDS),
+    "large_string": (pa.array(WORDS, pa.large_string()), WORDS),
+    "string_view": (pa.array(WORDS, pa.string_view()), WORDS),
+    "coded_words": (pa.array(WORDS).dictionary_encode(), WORDS),
+    "coded_numbers": (pa.array(NUMBERS % 3 * 10).dictionary_encode(), NUMBERS % 3 * 10),
+    "fixed": (fixed(GRID), GRID),
+    "tensor": (pa.FixedShapeTensorArray.from_numpy_ndarray(GRID), GRID),
+    "even": (pa.array(list(GRID[:, 0])), GRID[:, 0]),
+    "nested": (pa.array(GRID.tolist(), pa.list_(pa.list_(pa.float32()))), GRID),
+    "flags": (pa.array((GRID[:, 0] % 4 == 0).tolist()), GRID[:, 0] % 4 == 0),
+    "struct": (pa.array([{"a": n} for n in range(ROWS)]), [{"a": n} for n in range(ROWS)]),
+}
+TABLE = pa.table({name: array for name, (array, _) in COLUMNS.items()})
+SAMPLES = [{name: values[row] for name, (_, values) in COLUMNS.items()} for row in range(ROWS)]
+
+
+def in_chunks(table, cuts):
+    bounds = [0, *sorted(cuts), len(table)]
+    return pa.concat_tables(table[low:high] for low, high in itertools.pairwise(bounds))
+
+
+@given(st.lists(st.integers(0, ROWS), max_size=5), st.integers(0, ROWS - 1))
+def test_logical_values_whatever_the_chunks_and_the_slice(cuts, start):
+    dataset = TableDataset(in_chunks(TABLE, cuts)[start:])
+    order = [row for row in ORDER if row < len(dataset)]
+    expected = fastcollate.stack([SAMPLES[start + row] for row in order])
+    assert_same(fetch(dataset, order), expected)
+    assert_same(fetch(dataset, order, lambda samples: fastcollate.stack(samples)), expected)
+
+
+def test_sample_has_numpy_values_of_the_columns_dtype():
+    assert_same(TableDataset(TABLE)[-3], SAMPLES[-3])
+
+
+@modes()
+def test_every_way_of_loading(mode):
+    batches = list(fastcollate.DataLoader(TableDataset(in_chunks(TABLE, [9])), 16, **mode))
+    assert_same(batches, list(DataLoader(SAMPLES, 16, collate_fn=fastcollate.stack)))
+
+
+@pytest.mark.parametrize("kind", [pa.list_, pa.large_list])
+@pytest.mark.parametrize("cuts", [[], [3, 3, 20]])
+def test_ragged_lists_are_padded_and_joined(kind, cuts):
+    dataset = TableDataset(in_chunks(pa.table({"t": pa.array(RAGGED, kind(pa.int32()))}), cuts))
+    tensors = [torch.tensor(RAGGED[row]) for row in ORDER]
+    padded = fetch(dataset, ORDER, Collate({"t": Pad(-1, dtype=torch.int64)}))["t"]
+    assert_same(padded, pad_sequence(tensors, True, -1).long())
+    assert_same(fetch(dataset, ORDER, Collate({"t": Concat()}))["t"], torch.cat(tensors))
+    assert fastcollate.stats()["fallbacks"] == {}
+    with pytest.raises(CollateError, match=r"(?s)field \['t'\]: expected shape.*Pad"):
+        fetch(dataset, ORDER)
+
+
+def test_fields_choose_rename_and_form_a_matrix():
+    dataset = TableDataset(in_chunks(TABLE, [7]), {"x": ["i1", "f8", "bool", "nan"], "y": "i8"})
+    x = np.stack([COLUMNS[name][1] for name in ("i1", "f8", "bool", "nan")], 1)
+    expected = {"x": torch.tensor(x[ORDER]), "y": torch.tensor(ORDER)}
+    assert_same(fetch(dataset, ORDER), expected)
+    assert_same(fetch(dataset, ORDER, default_collate), expected)
+    cast = fetch(dataset, ORDER, Collate({"x": Stack(dtype=torch.float32)}))
+    assert_same(cast["x"], expected["x"].float())
+    assert list(TableDataset(TABLE, ["string", "i1"])[0]) == ["string", "i1"]
+
+
+def test_two_fields_of_one_column_share_nothing():
+    sample = TableDataset(TABLE, {"input": "fixed", "target": "fixed"})[0]
+    sample["input"][:] = -1
+    assert_same(sample["target"], GRID[0])
+
+
+RECORDS = [
+    {
+        "int": n,
+        "float": n / 3,
+        "flag": n % 2 == 0,
+        "text": WORDS[n],
+        "list": [n, n + 1],
+        "array": GRID[n],
+        "scalar": np.float32(n),
+        "tensor": torch.tensor([n, n], dtype=torch.int16),
+        "nested": {"a": [n / 2]},
+    }
+    for n in range(ROWS)
+]
+
+
+def test_list_of_dicts_keeps_its_samples_and_batches():
+    dataset = TableDataset(RECORDS)
+    assert_same([dataset[row] for row in range(ROWS)], RECORDS)
+    for collate in (fastcollate.stack, fastcollate.pad, default_collate):
+        assert_same(fetch(dataset, ORDER, collate), fetch(RECORDS, ORDER, collate))
+
+
+def test_inside_subset_and_concatenation():
+    ragged = pa.table({"t": RAGGED, "s": WORDS})
+    dataset = Subset(ConcatDataset([TableDataset(ragged[:9]), TableDataset(ragged[9:])]), ORDER)
+    expected = fastcollate.pad([{"t": RAGGED[row], "s": WORDS[row]} for row in ORDER])
+    assert_same(fetch(fastcollate.BatchDataset(dataset), range(ROWS), fastcollate.pad), expected)
+
+
+def write(table, path):
+    if path.suffix == ".parquet":
+        pytest.importorskip("pyarrow.parquet").write_table(table, path, row_group_size=16)
+        return path
+    opener = pa.ipc.new_stream if path.suffix == ".arrows" else pa.ipc.new_file
+    with opener(str(path), table.schema) as file:
+        file.write_table(table, 16 if len(table) < 100 else None)
+    return path
+
+
+@pytest.mark.parametrize("suffix", ["parquet", "arrow", "arrows"])
+def test_files(tmp_path, suffix):
+    names = ["i8", "nan", "string", "even", "bool"]
+    table = TABLE.select(names)
+    paths = [
+        write(part, tmp_path / f"å {n}.{suffix}") for n, part in enumerate([table[:9], table[9:]])
+    ]
+    expected = default_collate([{name: SAMPLES[row][name] for name in names} for row in ORDER])
+    assert_same(pickle.loads(pickle.dumps(TableDataset(paths)))[ORDER], expected)
+    assert_same(TableDataset(str(paths[0]), ["i8"])[:], {"i8": torch.arange(9)})
+    with pytest.raises(KeyError, match=r"no column 'x'. The columns are \['i8', 'nan'"):
+        TableDataset(paths[0], ["x"])
+    (tmp_path / "cut").write_bytes(paths[1].read_bytes()[:-40])
+    with pytest.raises(CollateError, match="cut is not a whole Parquet or Arrow file"):
+        TableDataset(tmp_path / "cut")
+
+
+@pytest.mark.parametrize("by_user", [False, pytest.param(True, marks=linux_only)])
+def test_mapped_file_is_not_read_in_and_pickles_as_its_location(tmp_path, by_user):
+    path = write(pa.table({"x": np.arange(500_000)}), tmp_path / "x.arrow")
+    before = pa.total_allocated_bytes()
+    source = pa.ipc.open_file(pa.memory_map(str(path))).read_all() if by_user else path
+    pickled = pickle.dumps(TableDataset(source))
+    assert len(pickled) < 2000
+    assert pickle.loads(pickled)[[499_999, 3]]["x"].tolist() == [499_999, 3]
+    assert pa.total_allocated_bytes() - before < 100_000
+    os.utime(path, (1, 1))
+    with pytest.raises(CollateError, match="has changed since"):
+        pickle.loads(pickled)
+
+
+@pytest.mark.parametrize(
+    "values",
+    [[1, 2, None], [True, True, None], ["a", "b", None], [[1], [], None], [[1], [], [2, None]]],
+)
+def test_null_names_its_column_and_row(values):
+    table = in_chunks(pa.table({"bad": values, "good": [1, 2, 3]}), [1])
+    with pytest.raises(CollateError, match="column 'bad', row 2: got a null"):
+        TableDataset(table)
+    assert TableDataset(table, ["good"])[2] == {"good": 3}
+
+
+def test_null_among_listed_floats_is_nan():
+    batch = fetch(TableDataset(pa.table({"x": [[1.5, None], [2.0]]})), [0, 1], fastcollate.pad)
+    assert_same(batch["x"], torch.tensor([[1.5, np.nan], [2, 0]], dtype=torch.float64))
+
+
+@pytest.mark.parametrize("middle", [-5, 10**6])
+@pytest.mark.parametrize("text", [False, True])
+def test_offsets_that_do_not_fit_are_refused(middle, text):
+    offsets = np.array([0, 1, 3], np.int32)
+    buffers = [None, pa.py_buffer(offsets)]
+    if text:
+        array = pa.Array.from_buffers(pa.string(), 2, [*buffers, pa.py_buffer(b"abc")])
+    else:
+        array = pa.Array.from_buffers(
+            pa.list_(pa.int64()), 2, buffers, children=[pa.array([1, 2, 3])]
+        )
+    offsets[1] = middle
+    for row in (0, 1):
+        with pytest.raises(CollateError, match="column 'x' is damaged"):
+            fetch(TableDataset(pa.table({"x": array})), [row], fastcollate.pad)
+
+
+@pytest.mark.parametrize(
+    ("table", "fields", "message"),
+    [
+        (TABLE, ["nothing"], r"no column 'nothing'. The columns are \['i1'"),
+        (TABLE, "i1", "expected a list of columns or a dict"),
+        (TABLE, [], "at least one column"),
+        (TABLE, {"x": ["i1", "string"]}, "a matrix needs a number in each row"),
+        (pa.table([[1], [2]], ["a", "a"]), None, "2 columns have the name 'a'"),
+        ([{"a": 1}, {"b": 1}], None, "column 'a', row 1"),
+        ([{"a": 1}, (1,)], None, "row 1: expected a dict"),
+        ([{"a": 1}, {"a": "b"}], None, "column 'a': its values do not make one column"),
+        ([{"a": 1 << 70}], None, "int64 cannot hold"),
+        (np.ones(3), None, "expected an Arrow table"),
+    ],
+)
+def test_bad_arguments(table, fields, message):
+    with pytest.raises(CollateError, match=message):
+        TableDataset(table, fields)
+
+
+@pytest.mark.parametrize(
+    ("column", "rule"), [([1, 300], Stack), ([[1], [2, 300]], Pad), ([[1], [2, 300]], Concat)]
+)
+def test_value_that_the_dtype_cannot_hold(column, rule):
+    dataset = TableDataset(pa.table({"x": column}))
+    with pytest.raises(CollateError, match=r"sample 1, field \['x'\].*uint8 cannot hold 300"):
+        fetch(dataset, [0, 1], Collate({"x": rule(dtype=torch.uint8)}))
+
+
+def test_table_with_no_rows():
+    assert list(DataLoader(TableDataset(TABLE[:0]), 4, collate_fn=fastcollate.stack)) == []
+
+
+@pytest.mark.slow
+def test_pyarrow_is_needed_only_for_tables():
+    printed = run_python("""
+        import sys
+        sys.modules["pyarrow"] = None
+        import fastcollate
+        try:
+            fastcollate.TableDataset([{"a": 1}])
+        except ImportError as error:
+            print(error)
+    """)
+    assert "pip install 'fastcollate[tables]'" in printed
