@@ -8,6 +8,7 @@ from .._batch.layout import Layout, without_aliased
 from .._compat import collation, modes
 from .._memory import placement
 from .api import PADDING, PLAIN, Collate, pad, stack
+from .replacement import Replacement
 from .routing import ColumnRule, rule_at
 from .rules.base import ArrayRule
 
@@ -54,16 +55,26 @@ def has_handler(sample: object, path: _tree.Path) -> bool:
     return any(map(collation.registered_handler, around))
 
 
+def _as_collate(collate_fn: object) -> Collate | None:
+    if collate_fn is stack:
+        return PLAIN
+    if collate_fn is pad:
+        return PADDING
+    if isinstance(collate_fn, Collate):
+        unchanged = type(collate_fn).__call__ in (Collate.__call__, Replacement.__call__)
+        return collate_fn if unchanged else None
+    if isinstance(collate_fn, ArrayRule) and type(collate_fn).__call__ is ArrayRule.__call__:
+        return Collate({(): collate_fn})
+    return None
+
+
+def is_ours(collate_fn: object) -> bool:
+    """Whether it is one of our collate functions, unchanged."""
+    return _as_collate(collate_fn) is not None
+
+
 def receiver_for(collate_fn: object, loader_pins: bool = False) -> Receiver | None:
     """None unless the function is ours and unchanged, and may copy natively just now."""
-    if collate_fn is stack:
-        collate = PLAIN
-    elif collate_fn is pad:
-        collate = PADDING
-    elif isinstance(collate_fn, Collate) and type(collate_fn).__call__ is Collate.__call__:
-        collate = collate_fn
-    elif isinstance(collate_fn, ArrayRule) and type(collate_fn).__call__ is ArrayRule.__call__:
-        collate = Collate({(): collate_fn})
-    else:
+    if (collate := _as_collate(collate_fn)) is None:
         return None
     return None if modes.torch_is_watching() else Receiver(collate, loader_pins)

@@ -32,6 +32,17 @@ elif is_missing(*_STOCK.values()):
     _STOCK = {kind: HANDLERS.get(kind, handler) for kind, handler in _STOCK.items()}
 
 
+pad_sequence = private("torch._C:_nn.pad_sequence", "native padding in a collate function")
+_frame = private("sys:_getframe", "native copies in default_collate")
+_STACKS_TENSORS = getattr(_STOCK[torch.Tensor], "__code__", None)
+
+
+def called_by_default_collate() -> bool:
+    """For a function mode's handler: whether torch's own collation made the call."""
+    caller = _frame(1).f_back if _frame else None
+    return caller is not None and caller.f_code is _STACKS_TENSORS
+
+
 def _look_up(handlers: dict[Any, Handler], item: object) -> Handler | None:
     if type(item) in handlers:
         return handlers[type(item)]

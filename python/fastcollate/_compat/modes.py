@@ -1,6 +1,7 @@
 """Torch's function and dispatch modes, tracers and profiler."""
 
 import contextlib
+import threading
 from collections.abc import Callable, Iterator
 
 from torch.autograd import forward_ad
@@ -24,11 +25,33 @@ WATCHED = "this torch does not tell its modes" if _UNKNOWN else "active mode"  #
 is_profiling: Callable[[], bool] = _profiling or (lambda: False)
 
 
+class _Own(threading.local):
+    modes = 0  # of the active function modes, those that are ours and need to see nothing
+
+
+_own = _Own()
+
+
+@contextlib.contextmanager
+def own_mode(change: int = 1) -> Iterator[None]:
+    """Within one of our own function modes."""
+    _own.modes += change
+    try:
+        yield
+    finally:
+        _own.modes -= change
+
+
+def own_mode_suspended() -> contextlib.AbstractContextManager[None]:
+    """Within its handler, for which torch takes it off the stack."""
+    return own_mode(-1)
+
+
 def torch_is_watching() -> bool:
     """Whether a mode, a tracer or forward-mode autograd may have to see each operation."""
     return bool(
         _UNKNOWN
-        or _function_modes()
+        or (_function_modes() and _function_modes() > _own.modes)
         or _dispatch_modes()
         or forward_ad._current_level >= 0
         or _tracing()

@@ -1,0 +1,147 @@
+"""Sends the large copies in a user's collate function to the engine, through a function mode."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.compiler import is_dynamo_compiling
+from torch.overrides import TorchFunctionMode
+
+from .. import _core
+from .._compat import collation, modes
+from .._eager import untraced
+from .._memory import fallbacks, placement
+from .replacement import StandIn, name_of
+
+_LEAST_BYTES = 256 << 10  # of a result. The allocator reuses smaller blocks by itself
+_BYTES_FOR_A_CALL = 32 << 10  # our copy of that many saves what the mode adds to one torch call
+_SHORTEST_RUN = 64  # bytes. Torch interleaves shorter pieces faster
+_PATIENCE = 3  # batches in a row that do not pay
+_LONGEST_PAUSE = 1024  # batches, after which the mode is tried again
+
+
+def _sources(tensors: Any, rank_added: int) -> _core.Sources | None:
+    """None unless torch would give a contiguous, plain tensor of their dtype, and a large one."""
+    if type(tensors) not in (list, tuple) or set(map(type, tensors)) != {torch.Tensor}:
+        return None
+    first = tensors[0]
+    if first.layout != torch.strided or first.is_nested:
+        return None
+    if first.nbytes * len(tensors) * 4 < _LEAST_BYTES:  # ragged ones may be larger than the first
+        return None
+    if first.ndim + rank_added in (4, 5):  # torch keeps a channels-last layout
+        strides = first.stride()
+        if not first.is_contiguous() or list(strides) != sorted(strides, reverse=True):
+            return None
+    return _core.read_sources(tuple(tensors))
+
+
+def _cat(tensors: Any = None, dim: Any = 0, **others: Any) -> torch.Tensor | None:
+    sources = None if others or type(dim) is not int else _sources(tensors, 0)
+    rank = 0 if sources is None else tensors[0].ndim
+    if sources is None or not -rank <= dim < rank:
+        return None
+    dim %= rank
+    shapes = sources.shapes()
+    differs = (shapes != shapes[0]).any(axis=0)
+    differs[dim] = False
+    run = shapes[:, dim:].prod(axis=1).mean() * sources.dtype.itemsize
+    if differs.any() or (dim and run < _SHORTEST_RUN):
+        return None
+    return sources.concat(placement.choose(False), sources.dtype, range(rank), dim)
+
+
+def _stack(tensors: Any = None, dim: Any = 0, **others: Any) -> torch.Tensor | None:
+    sources = None if others or type(dim) is not int else _sources(tensors, 1)
+    rank = 0 if sources is None else tensors[0].ndim + 1
+    if sources is None or not -rank <= dim < rank:
+        return None
+    if dim % rank:
+        even = len(sources.shapes()) == 1
+        return _cat([tensor.unsqueeze(dim) for tensor in tensors], dim) if even else None
+    return sources.stack_unless_ragged(placement.choose(False), sources.dtype)
+
+
+def _pad_sequence(
+    tensors: Any, batch_first: bool = False, value: Any = 0.0, side: str = "right", **others: Any
+) -> torch.Tensor | None:
+    sources = None if others or side not in ("left", "right") else _sources(tensors, 1)
+    if sources is None or not tensors[0].ndim or type(value) not in (int, float):
+        return None
+    shapes, dtype = sources.shapes(), sources.dtype
+    if (shapes[:, 1:] != shapes[0, 1:]).any():
+        return None
+    fill = bytes(tensors[0].new_full((1,), float(value)).view(torch.uint8).tolist())
+    target, box = placement.choose(False), shapes.max(axis=0).tolist()
+    batch = sources.pad(target, dtype, range(len(box)), None, box, fill, side == "left")
+    return batch if batch_first else _core.copy_array(batch.transpose(0, 1), target)
+
+
+_NATIVE: dict[object, Callable[..., torch.Tensor | None]] = {
+    torch.stack: _stack,
+    torch.cat: _cat,
+    torch.concat: _cat,
+    torch.concatenate: _cat,
+    collation.pad_sequence: _pad_sequence,
+}
+
+
+class _Mode(TorchFunctionMode):
+    """For one call of the user's function. Torch turns it off while it handles an operation."""
+
+    def __init__(self) -> None:
+        self.calls = self.bytes_copied = 0
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Sequence[type],
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        self.calls += 1
+        options = kwargs or {}
+        native = _NATIVE.get(func)
+        if native is not None:
+            # In a worker, default_collate passes new shared memory that nothing else refers to.
+            no_out = options.get("out") is None or collation.called_by_default_collate()
+            given = {name: value for name, value in options.items() if name != "out" or not no_out}
+            with modes.own_mode_suspended():
+                batch = None if modes.torch_is_watching() else native(*args, **given)
+            if batch is not None:
+                self.bytes_copied += batch.nbytes
+                return batch
+        return func(*args, **options)
+
+
+class Intercepting(StandIn):
+    """Calls a function whose ``torch.stack``, ``torch.cat`` and ``pad_sequence`` are then native.
+
+    The mode slows every torch call a little. So where too little is copied, it pauses.
+    """
+
+    def __init__(self, original: Callable[..., Any]) -> None:
+        self._misses = self._pause = 0
+        self.original = original
+
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        if is_dynamo_compiling():
+            return untraced(Intercepting.__call__)(self, *arguments, **options)
+        state = vars(self)  # worker threads may race for these, which only moves a pause
+        if state["_pause"] > 0:
+            state["_pause"] -= 1
+            return self.original(*arguments, **options)
+        if modes.torch_is_watching():
+            return self.original(*arguments, **options)
+        mode = _Mode()
+        with mode, modes.own_mode():
+            batch = self.original(*arguments, **options)
+        pays = mode.bytes_copied >= max(_LEAST_BYTES, mode.calls * _BYTES_FOR_A_CALL)
+        state["_misses"] = misses = 0 if pays else state["_misses"] + 1
+        if misses >= _PATIENCE:
+            state["_pause"] = min(_LONGEST_PAUSE, 64 << min(misses - _PATIENCE, 8))
+            fallbacks.count("collate function left as it is", "it copies too little to gain")
+        return batch
+
+    def __repr__(self) -> str:
+        return f"optimized({name_of(self.original)})"
