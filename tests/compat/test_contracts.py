@@ -217,6 +217,37 @@ def test_tensordict_attributes():
         assert libraries.tensordict_entries(differing) is None
 
 
+def test_mode_sees_pad_sequence_and_can_tell_default_collates_own_call():
+    seen = {}
+
+    class Noting(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            seen[func] = collation.called_by_default_collate()
+            return func(*args, **kwargs or {})
+
+    with Noting():
+        stock.default_collate([torch.ones(1)])
+        torch.nn.utils.rnn.pad_sequence([torch.ones(1)])
+    assert (seen[torch.stack], seen[collation.pad_sequence]) == (True, False)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+def test_hugging_face_row_mapping():
+    dataset = pytest.importorskip("datasets").Dataset.from_dict({"x": [5, 6, 7]})
+    assert libraries.row_mapping(dataset) is None
+    assert libraries.row_mapping(dataset.select([2, 0])).column(0).to_pylist() == [2, 0]
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+def test_graph_internals():
+    pytest.importorskip("torch_geometric")
+    from fastcollate._integrations.torch_geometric import _agrees_with_library
+
+    assert _agrees_with_library()
+
+
 def test_missing_attribute_names_the_feature():
     with pytest.raises(fastcollate.CollateError, match=r"resuming needs object\._state"):
         attribute(object(), "_state", "resuming")

@@ -1,19 +1,23 @@
-"""``MetaTensor``. A batch has each sample's metadata, as from MONAI's ``list_data_collate``."""
+"""``MetaTensor`` and ``list_data_collate``. A batch has each sample's metadata."""
 
 import contextlib
 import copy
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from monai.data import MetaTensor, get_track_meta
-from monai.data.utils import collate_meta_tensor
+from monai.data.utils import collate_meta_tensor, list_data_collate
 from monai.utils import TraceKeys
 from torch.utils.data import default_collate
 
+from .. import _core
 from .._batch.columns import Column
+from .._batch.skeleton import BatchSkeleton
 from .._collate.adapters import TensorAdapter
+from .._collate.replacement import Declined, Replacement, as_samples
+from .._collate.walk import Walk
 from .._compat import modes
 from .._compat.libraries import meta_of, operations_of, spatial_ranks
 from .._errors import CollateError
@@ -82,6 +86,26 @@ def _agrees_with_library() -> bool:
         return described(ours) == described(_ADAPTER.collate_in_library(samples))
     except (AttributeError, TypeError, ValueError, RuntimeError):
         return False
+
+
+class ListCollate(Replacement):
+    library = "monai"
+
+    def _natively(self, samples: list[Any] | BatchSkeleton, target: _core.Target) -> Any:
+        given, walk = as_samples(samples), Walk(target)
+        first = given[0]
+        try:
+            if isinstance(first, list):  # of the patches that one sample was cut into
+                return walk.collate([patch for sample in given for patch in sample])
+            if isinstance(first, Mapping):
+                return {key: walk.collate([sample[key] for sample in given]) for key in first}
+            return walk.collate(given)
+        except CollateError as error:  # MONAI's own has its hints
+            raise Declined(type(error).__name__) from None
+
+
+def replacement_for(function: Callable[..., Any]) -> Replacement | None:
+    return ListCollate(function) if function is list_data_collate else None
 
 
 def adapter_for(kind: Any) -> TensorAdapter | None:
