@@ -11,9 +11,12 @@ from ._dataloader import DataLoader
 from ._datasets.array import ArrayDataset
 from ._datasets.batch import BatchDataset
 from ._datasets.row import RowDataset
+from ._datasets.table import TableDataset
+from ._datasets.window import WindowDataset
 from ._errors import CollateError
 from ._memory.settings import configure
 from ._memory.usage import empty_cache, stats
+from ._optimize import optimize
 from ._tuning.api import tune
 
 __all__ = [
@@ -29,8 +32,11 @@ __all__ = [
     "Padded",
     "RowDataset",
     "Stack",
+    "TableDataset",
+    "WindowDataset",
     "configure",
     "empty_cache",
+    "optimize",
     "pad",
     "stack",
     "stats",

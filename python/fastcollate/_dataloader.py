@@ -15,6 +15,7 @@ from ._eager import eager
 from ._errors import ArgumentError, ArgumentTypeError, integer_argument
 from ._loader.config import LoaderConfig, LoaderExtras
 from ._loader.iterator import Iterator, StartupStats
+from ._loader.sampling import as_arrays
 from ._memory import accelerator
 from ._tuning.auto import choose_worker_count
 
@@ -137,6 +138,8 @@ class DataLoader(torch_data.DataLoader[_Sample_co], LoaderExtras):
 
     def _get_iterator(self) -> Any:
         config = LoaderConfig.of(self, num_workers=self.num_workers)
+        if not config.split_batches:
+            config = config.replace(index_sampler=as_arrays(config.index_sampler, config.dataset))
         length = loaders.reported_length(self)
         if not config.num_workers and config.device is None and length is None:
             return iter(config.torch_loader())

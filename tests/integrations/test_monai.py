@@ -4,6 +4,7 @@ from torch.utils.data._utils.collate import default_collate_fn_map
 
 import fastcollate
 from fastcollate import Collate, Concat, Pad, Stack, stack
+from optimized import assert_equivalent
 from support import Counts, assert_same, everywhere
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:::monai", "ignore:::torch")]
@@ -80,3 +81,24 @@ def test_users_own_handler_comes_first(monai, samples):
 def test_metadata_that_cannot_be_batched_is_listed(monai, values):
     batch = stack([monai.MetaTensor(PLAIN[0], meta={"odd": odd, "n": 1}) for odd in values])
     assert (batch.meta["odd"], batch.meta["n"].tolist()) == (values, [1, 1])
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("patches", [False, True])
+def test_optimize_takes_monais_loader(monai, samples, patches, workers):
+    def compare(ours, theirs):
+        assert (list(ours), ours["id"]) == (list(theirs), theirs["id"])
+        assert_same_metadata(ours["image"], theirs["image"])
+        assert_same(ours["image"].as_tensor(), theirs["image"].as_tensor())
+
+    records = [{"image": sample, "id": str(n)} for n, sample in enumerate(samples)]
+    dataset = monai.Dataset([records, records[::-1]] * 2 if patches else records * 2)
+    counted = Counts()
+    assert_equivalent(monai.DataLoader(dataset, workers, batch_size=4, shuffle=True), compare)
+    assert counted.allocated >= 1
+
+
+def test_patches_that_differ_give_monais_hint(monai, samples):
+    loader = monai.DataLoader([[samples[0], samples[1][:, 1:]]])
+    with pytest.raises(RuntimeError, match="pad_list_data_collate"):
+        list(fastcollate.optimize(loader))

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, IterableDataset, IterDataPipe, MapDataP
 from .._compat import loaders
 
 # Torch's arguments that its iterators read as they are.
-_PASSED_ON = (
+PASSED_ON = (
     "collate_fn",
     "drop_last",
     "generator",
@@ -61,7 +61,7 @@ class LoaderConfig:
     def of(cls, loader: DataLoader[Any], **changes: Any) -> "LoaderConfig":
         """An argument among the changes is not read: ``num_workers="auto"`` would run trials."""
         loader = getattr(loader, "base_dataloader", loader)  # Accelerate's wrapper
-        names = ["dataset", "multiprocessing_context", *_PASSED_ON]
+        names = ["dataset", "multiprocessing_context", *PASSED_ON]
         if isinstance(loader, LoaderExtras):
             names += ["worker_method", "split_batches"]
             device = None if loader.device is None else torch.device(loader.device)
@@ -77,7 +77,7 @@ class LoaderConfig:
 
     def torch_loader(self) -> DataLoader[Any]:
         """One with those of the arguments that torch knows."""
-        arguments = {name: getattr(self, name) for name in _PASSED_ON}
+        arguments = {name: getattr(self, name) for name in PASSED_ON}
         context = self.multiprocessing_context if self.num_workers else None
         return loaders.stock_loader(
             self.dataset, self.index_sampler, self.batched, context, **arguments

@@ -1,0 +1,249 @@
+"""Datasets and collators, against the libraries themselves."""
+
+import pickle
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import ConcatDataset, DataLoader, Subset
+
+import fastcollate
+from optimized import assert_equivalent
+from support import Counts, assert_same, fetch, outcome
+
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
+ROWS = 30
+
+
+@pytest.fixture
+def datasets():
+    return pytest.importorskip("datasets")
+
+
+@pytest.fixture
+def transformers():
+    return pytest.importorskip("transformers")
+
+
+@pytest.fixture
+def tokenizer(transformers):
+    tokenizers = pytest.importorskip("tokenizers")
+    words = tokenizers.models.WordLevel({"[UNK]": 0, "[MASK]": 1, "[PAD]": 7}, unk_token="[UNK]")
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizers.Tokenizer(words), pad_token="[PAD]", mask_token="[MASK]"
+    )
+
+
+def records(*fields, ragged=True):
+    draw = np.random.default_rng(0)
+
+    def record(n):
+        values = {
+            "input_ids": draw.integers(2, 12, n).tolist(),
+            "attention_mask": [1] * n,
+            "token_type_ids": [1] * n,
+            "special_tokens_mask": [0] * n,
+            "labels": draw.integers(2, 12, n).tolist(),
+            "label": n % 3,
+            "score": n / 3,
+            "flag": n % 2 == 0,
+            "text": "é" * n,
+        }
+        return {field: values[field] for field in ("input_ids", *fields)}
+
+    return [record(int(draw.integers(1, 20)) if ragged else 5) for _ in range(ROWS)]
+
+
+CHANGES = {
+    "plain": lambda d: d,
+    "shuffle": lambda d: d.shuffle(0),
+    "select": lambda d: d.select(range(5, 25)),
+    "filter": lambda d: d.filter(lambda row: row["labels"][0] % 2).shuffle(1),
+    "split": lambda d: d.train_test_split(0.3, seed=0)["train"],
+    "torch": lambda d: d.shuffle(0).with_format("torch"),
+    "numpy": lambda d: d.with_format("numpy", columns=["score", "input_ids", "flag"]),
+    "chunks": lambda d: d.map(lambda row: {"label": row["labels"][0]}, writer_batch_size=4),
+    "classes": lambda d: d.class_encode_column("text").with_format("torch"),
+}
+OWN_CODE = {
+    "transform": lambda d: d.with_transform(
+        lambda rows: {"x": [torch.rand(2) for _ in rows["label"]]}
+    ),
+    "all-columns": lambda d: d.with_format("torch", ["label"], output_all_columns=True),
+    "dtype": lambda d: d.with_format("torch", ["label"], dtype=torch.int8),
+    "nested": lambda d: d.map(lambda row: {"box": {"at": [[row["label"]] * 2]}}).with_format(
+        "torch"
+    ),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES | OWN_CODE)
+def test_dataset_gives_the_rows_and_types_that_indexing_gives(datasets, change):
+    plain = datasets.Dataset.from_list(
+        records("labels", "label", "score", "flag", "text", ragged=False)
+    )
+    dataset = (CHANGES | OWN_CODE)[change](plain)
+    is_native = change in CHANGES and dataset.format["type"]  # default_collate transposes lists
+    fast = assert_equivalent(DataLoader(dataset, 8, shuffle=True), native=is_native)
+    assert isinstance(fast.dataset, datasets.Dataset)
+    if change != "transform":
+        table = fastcollate.TableDataset(dataset)
+        assert_same(table[3], dataset[3])
+        assert_same(fetch(table, [3, 1], list), dataset.__getitems__([3, 1]))
+
+
+def test_nulls_stay_as_the_library_gives_them(datasets):
+    dataset = datasets.Dataset.from_dict({"x": [1.5, None, 2], "n": [1, None, 3]})
+    for each in (dataset, dataset.with_format("torch")):
+        loader = DataLoader(each, batch_sampler=[[0, 2]])
+        assert_equivalent(loader, native=False)
+    assert fetch(fastcollate.TableDataset(dataset), [1], list) == [{"x": None, "n": None}]
+
+
+def test_later_change_of_format_is_followed(datasets):
+    dataset = datasets.Dataset.from_list(records("score", ragged=False))
+    loader = DataLoader(dataset, 8)
+    fast = assert_equivalent(loader, native=False)
+    for change in (
+        partial(dataset.set_format, "torch"),
+        partial(dataset.set_transform, lambda rows: {"s": rows["score"]}),
+    ):
+        change()
+        assert_same(list(fast), list(loader))
+
+
+def test_dataset_on_disk_pickles_as_its_location(datasets, tmp_path):
+    datasets.Dataset.from_dict({"x": np.arange(100_000)}).save_to_disk(tmp_path)
+    dataset = datasets.load_from_disk(tmp_path)
+    for each in (
+        fastcollate.optimize(DataLoader(dataset)).dataset,
+        fastcollate.TableDataset(dataset),
+    ):
+        pickled = pickle.dumps(each)
+        assert len(pickled) < 10_000
+        assert fetch(pickle.loads(pickled), [99_999])["x"].tolist() == [99_999]
+
+
+class Shifting:
+    def prepare_decoder_input_ids_from_labels(self, labels):
+        return labels.roll(1, 1)
+
+
+COLLATORS = [
+    ("DataCollatorWithPadding", {}, ["attention_mask", "token_type_ids", "label", "score"]),
+    ("DataCollatorWithPadding", {"pad_to_multiple_of": 8}, ["flag"]),
+    (
+        "DataCollatorWithPadding",
+        {"padding": "max_length", "max_length": 21},
+        ["special_tokens_mask"],
+    ),
+    ("DataCollatorForSeq2Seq", {}, ["attention_mask", "labels"]),
+    ("DataCollatorForSeq2Seq", {"pad_to_multiple_of": 8, "label_pad_token_id": -1}, ["labels"]),
+    ("DataCollatorForSeq2Seq", {"model": Shifting()}, ["labels"]),
+    ("DataCollatorForSeq2Seq", {"padding": "max_length", "max_length": 25}, ["labels"]),
+    ("DataCollatorForSeq2Seq", {}, []),
+    ("DataCollatorForTokenClassification", {"pad_to_multiple_of": 4}, ["labels", "attention_mask"]),
+    ("DataCollatorForLanguageModeling", {"mlm": False}, ["special_tokens_mask"]),
+    ("DataCollatorWithFlattening", {}, ["attention_mask"]),
+    (
+        "DataCollatorWithFlattening",
+        {"return_flash_attn_kwargs": True, "return_seq_idx": True},
+        ["labels"],
+    ),
+    ("DataCollatorWithFlattening", {"return_position_ids": False, "separator_id": -1}, []),
+    ("DefaultDataCollator", {}, ["label", "score", "flag", "text"]),
+    ("default_data_collator", None, ["labels"]),
+]
+
+
+@pytest.mark.parametrize("side", ["right", "left"])
+@pytest.mark.parametrize("source", ["list", "arrow", "torch", "numpy", "table", "pieces"])
+@pytest.mark.parametrize(("name", "options", "fields"), COLLATORS)
+def test_collators(datasets, transformers, tokenizer, name, options, fields, source, side):
+    tokenizer.padding_side = side
+    collator = getattr(transformers, name)
+    if options is not None:
+        needs_tokenizer = "tokenizer" in collator.__init__.__code__.co_varnames
+        collator = collator(*[tokenizer] * needs_tokenizer, **options)
+    rows = records(*fields, ragged="efault" not in name)
+    arrow = datasets.Dataset.from_list(rows)
+    dataset = {
+        "list": rows,
+        "arrow": arrow.shuffle(0),
+        "torch": arrow.with_format("torch"),
+        "numpy": arrow.with_format("numpy"),
+        "table": fastcollate.TableDataset(rows),
+        "pieces": ConcatDataset([arrow, Subset(arrow, [4, 2])]),
+    }[source]
+    loader = DataLoader(dataset, 8, shuffle=True, collate_fn=collator)
+    expected = outcome(list, loader)
+    if isinstance(expected, tuple):  # the library refuses these samples
+        assert outcome(list, fastcollate.optimize(loader))[0] is expected[0]
+    else:
+        assert_equivalent(loader, native=source != "numpy")
+
+
+def test_through_workers(datasets, transformers, tokenizer):
+    dataset = datasets.Dataset.from_list(records("labels"))
+    collator = transformers.DataCollatorForSeq2Seq(tokenizer)
+    for context in ("fork", "spawn"):
+        options = {"num_workers": 1, "multiprocessing_context": context, "persistent_workers": True}
+        assert_equivalent(DataLoader(dataset, 8, True, collate_fn=collator, **options))
+
+
+def test_masking_and_subclasses_run_as_they_are(datasets, transformers, tokenizer):
+    class Marking(transformers.DataCollatorWithPadding):
+        def __call__(self, samples):
+            return {**super().__call__(samples), "count": len(samples)}
+
+    dataset = datasets.Dataset.from_list(records())
+    for collator in (transformers.DataCollatorForLanguageModeling(tokenizer), Marking(tokenizer)):
+        assert_equivalent(DataLoader(dataset, 8, collate_fn=collator), native=False)
+
+
+def test_settings_are_read_for_each_batch(transformers, tokenizer):
+    loader = DataLoader(records(), 8, collate_fn=transformers.DataCollatorWithPadding(tokenizer))
+    fast = assert_equivalent(loader)
+    tokenizer.padding_side, fast.collate_fn.pad_to_multiple_of = "left", 32
+    assert_same(list(fast), list(loader))
+    assert next(iter(fast))["input_ids"].shape == (8, 32)
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [{"input_ids": [1], "labels": [1]}, {"input_ids": [1, 2], "labels": [1, 2]}],
+        [{"input_ids": [1], "text": "a"}],
+        [{"tokens": [1]}],
+        [{"input_ids": []}, {"input_ids": []}],
+        [{"input_ids": []}, {"input_ids": [3]}],
+        [{"input_ids": [1.5]}, {"input_ids": [3, 4]}],
+        [{"input_ids": [1], "label": 1}, {"input_ids": [3], "label": 0.5}],
+        [{"input_ids": [1], "label": None}],
+        [
+            {"input_ids": [1], "attention_mask": [1, 1]},
+            {"input_ids": [1, 2], "attention_mask": [1]},
+        ],
+    ],
+)
+def test_odd_samples_give_the_librarys_result_or_error(transformers, tokenizer, rows):
+    for collator in (
+        transformers.DataCollatorWithPadding(tokenizer),
+        transformers.DataCollatorForSeq2Seq(tokenizer),
+        transformers.DataCollatorForTokenClassification(tokenizer),
+        transformers.DataCollatorForLanguageModeling(tokenizer, mlm=False),
+        transformers.DataCollatorWithFlattening(),
+        transformers.default_data_collator,
+    ):
+        fast = fastcollate.optimize(DataLoader(rows, collate_fn=collator)).collate_fn
+        assert_same(outcome(fast, [*map(dict, rows)]), outcome(collator, [*map(dict, rows)]))
+
+
+def test_library_that_has_changed_costs_only_speed(transformers, tokenizer, monkeypatch):
+    kind = transformers.DataCollatorWithPadding
+    call = kind.__call__
+    monkeypatch.setattr(kind, "__call__", lambda self, rows: dict(call(self, rows)))
+    counted = Counts()
+    assert_equivalent(DataLoader(records(), 8, collate_fn=kind(tokenizer)), native=False)
+    assert counted.fallbacks("left to transformers") == 8
