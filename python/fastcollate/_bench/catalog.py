@@ -2,12 +2,34 @@
 
 import torch
 
-from . import datasets, epochs, loading, memory, overheads, rules, stacking, tuning
+from . import (
+    datasets,
+    epochs,
+    jobs,
+    library_jobs,
+    loading,
+    memory,
+    overheads,
+    rules,
+    stacking,
+    tuning,
+)
 from .workload import Workload
 
 
 def workloads() -> list[Workload]:
     """Those that this machine can run."""
-    modules = stacking, datasets, rules, overheads, loading, memory, tuning, epochs
+    modules = (
+        jobs,
+        library_jobs,
+        stacking,
+        datasets,
+        rules,
+        overheads,
+        loading,
+        memory,
+        tuning,
+        epochs,
+    )
     every = [workload for module in modules for workload in module.workloads()]
     return [w for w in every if not w.needs_cuda or torch.cuda.is_available()]

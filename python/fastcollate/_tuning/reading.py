@@ -33,4 +33,8 @@ def read(batch: object) -> int:
         return _read_leaf(batch)
     if isinstance(batch, (list, tuple)):  # without the walk's cost, which would count as loading
         return sum(map(read, batch))
+    if isinstance(batch, Mapping):
+        return sum(map(read, batch.values()))
+    if hasattr(type(batch), "to_data_list"):  # a batch of graphs
+        return read(batch.to_dict())  # type: ignore[attr-defined]
     return sum(map(_read_leaf, _tree.flatten(batch, _is_leaf).values()))

@@ -1,0 +1,234 @@
+"""Jobs as people write them, against the same batches from `optimize` or one of our datasets."""
+
+import tempfile
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from .._collate.api import Collate
+from .._collate.rules.stack import Stack
+from .._datasets.window import WindowDataset
+from .._optimize import optimize
+from .datasets import FEATURE_BYTES, FEATURES, Table
+from .workload import OURS, START_METHOD, TORCH, Goal, Trial, Workload, epoch, tensors
+
+EXPERT = "batched indexing, by hand"
+Loader = DataLoader[Any]
+
+
+def shuffled(dataset: Any, batch_size: int, workers: int = 0, **options: Any) -> Loader:
+    if workers:
+        options.update(persistent_workers=True, multiprocessing_context=START_METHOD)
+    return DataLoader(dataset, batch_size, shuffle=True, num_workers=workers, **options)
+
+
+def as_it_is(loader: Loader) -> Trial:
+    return epoch(loader, len(loader), has_workers=loader.num_workers > 0)
+
+
+def optimized(loader: Loader) -> Trial:
+    return as_it_is(optimize(loader))
+
+
+def one_line(
+    name: str,
+    description: str,
+    batch_size: int,
+    sample_bytes: int,
+    loader: Callable[[int], Loader],
+    ratio: float,
+    footprint: int = 4,
+    **others: Callable[[Loader], Trial],
+) -> Workload:
+    """That loader against `optimize` of it, unless `others` has another way of ours."""
+    contenders = {OURS: optimized, TORCH: as_it_is} | others
+    goals = (Goal(ratio, (TORCH,)),)
+    return Workload(
+        name, description, batch_size, sample_bytes, loader, contenders, goals, footprint
+    )
+
+
+def over(dataset: Any, loader: Loader, **options: Any) -> Trial:
+    """Another dataset, optimized, with that loader's batch size."""
+    assert loader.batch_size is not None
+    return optimized(shuffled(dataset, loader.batch_size, loader.num_workers, **options))
+
+
+class _Batched(Dataset[Any]):
+    def __init__(self, dataset: Any) -> None:
+        self.dataset = dataset
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def __getitems__(self, indices: list[int]) -> Any:
+        return self.dataset.batch(np.array(indices))
+
+
+def by_hand(loader: Loader) -> Trial:
+    """Through the dataset's `batch` method, which takes an array of indices."""
+    assert loader.batch_size is not None
+    return as_it_is(shuffled(_Batched(loader.dataset), loader.batch_size, collate_fn=dict))
+
+
+class _Series(Dataset[Any]):
+    PAST, FUTURE, STEPS = 96, 24, 300
+
+    def __init__(self, count: int) -> None:
+        self.block = np.random.default_rng(0).random((count, self.STEPS, 7), np.float32)
+        self.series = list(self.block)
+        self.each = self.STEPS - self.PAST - self.FUTURE + 1
+
+    def __len__(self) -> int:
+        return len(self.series) * self.each
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        number, start = divmod(index, self.each)
+        series, middle = self.series[number], start + self.PAST
+        return {"past": series[start:middle], "future": series[middle : middle + self.FUTURE]}
+
+    def batch(self, indices: Any) -> dict[str, torch.Tensor]:
+        numbers, starts = np.divmod(indices, self.each)
+        view = np.lib.stride_tricks.sliding_window_view
+        past, future = (view(self.block, n, 1).swapaxes(2, 3) for n in (self.PAST, self.FUTURE))
+        return {
+            "past": torch.from_numpy(past[numbers, starts]),
+            "future": torch.from_numpy(future[numbers, starts + self.PAST]),
+        }
+
+
+def _series(count: int, batch_size: int) -> Loader:
+    return shuffled(_Series(count), batch_size)
+
+
+def _windows(loader: Any) -> Trial:
+    windows = {"past": range(-_Series.PAST, 0), "future": range(_Series.FUTURE)}
+    return over(WindowDataset(loader.dataset.series, windows), loader)
+
+
+class _Tokens(Dataset[Any]):
+    BLOCK, BLOCKS = 1024, 16_384
+
+    def __init__(self) -> None:
+        self.file = tempfile.TemporaryFile()  # noqa: SIM115
+        count = self.BLOCK * self.BLOCKS + 1
+        self.file.write(np.random.default_rng(0).integers(1, 50_000, count, np.uint16).data)
+        self.file.flush()
+        self.tokens = np.memmap(self.file, np.uint16, "r")
+
+    def __len__(self) -> int:
+        return self.BLOCKS
+
+    def __getitem__(self, index: int) -> dict[str, torch.Tensor]:
+        start = index * self.BLOCK
+        block = torch.from_numpy(self.tokens[start : start + self.BLOCK + 1].astype(np.int64))
+        return {"x": block[:-1], "y": block[1:]}
+
+    def batch(self, indices: Any) -> dict[str, torch.Tensor]:
+        blocks = np.lib.stride_tricks.sliding_window_view(self.tokens, self.BLOCK + 1)
+        rows = blocks[indices * self.BLOCK]
+        pairs = {"x": rows[:, :-1], "y": rows[:, 1:]}
+        return {name: torch.from_numpy(each.astype(np.int64)) for name, each in pairs.items()}
+
+
+def _tokens(batch_size: int) -> Loader:
+    return shuffled(_Tokens(), batch_size)
+
+
+def _pairs(loader: Any) -> Trial:
+    windows = {"x": range(_Tokens.BLOCK), "y": range(1, _Tokens.BLOCK + 1)}
+    dataset = WindowDataset(loader.dataset.tokens, windows, stride=_Tokens.BLOCK)
+    return over(dataset, loader, collate_fn=Collate(default=Stack(dtype=torch.int64)))
+
+
+def _own_collate(samples: list[tuple[torch.Tensor, int]]) -> tuple[torch.Tensor, torch.Tensor]:
+    features, labels = zip(*samples, strict=True)
+    return torch.stack(features), torch.tensor(labels)
+
+
+def _features(batch_size: int) -> Loader:
+    samples = [(each, 1) for each in tensors(FEATURES, torch.float32, 2 * batch_size)]
+    return shuffled(samples * 4, batch_size, 2, collate_fn=_own_collate)
+
+
+def _table(batch_size: int) -> Loader:
+    return shuffled(Table(batch_size), batch_size)
+
+
+def _busy_collate(samples: list[tuple[torch.Tensor, int]]) -> tuple[torch.Tensor, torch.Tensor]:
+    return _own_collate([(x.abs().add_(1).sqrt_(), label) for x, label in samples])
+
+
+def _small(collate: Any, workers: int, batch_size: int) -> Loader:
+    samples = [(each, 1) for each in tensors((16,), torch.float32, 256 * batch_size)]
+    return shuffled(samples, batch_size, workers, collate_fn=collate)
+
+
+def workloads() -> list[Workload]:
+    windows: dict[str, Any] = {OURS: _windows, EXPERT: by_hand}
+    pairs: dict[str, Any] = {OURS: _pairs, EXPERT: by_hand}
+    unknown = {
+        "single": ("a list of 16 floats and a label, batch {n}", 1, None, 0),
+        "collate": (
+            "the same, with 3 torch calls for each in its collate function, batch {n}",
+            32,
+            _busy_collate,
+            0,
+        ),
+        "workers": ("the same function, 2 workers, batch {n}", 32, _busy_collate, 2),
+    }
+    return [
+        *(
+            one_line(
+                name,
+                f"WindowDataset, 96 + 24 steps over {count:,} series of 7 channels, batch {{n}}",
+                256,
+                120 * 7 * 4,
+                partial(_series, count),
+                8,
+                **windows,
+            )
+            for name, count in {"job-windows": 300, "job-windows-tenfold": 3000}.items()
+        ),
+        one_line(
+            "job-pairs",
+            "WindowDataset, shifted pairs of 1,024 tokens from a uint16 memmap as int64, batch {n}",
+            64,
+            2 * 1024 * 8,
+            _tokens,
+            8,
+            **pairs,
+        ),
+        one_line(
+            "job-own-collate",
+            f"optimize, the user's own torch.stack of {{n}} x {FEATURES} float32, 2 workers",
+            512,
+            FEATURE_BYTES,
+            _features,
+            3.5,
+            footprint=14,
+        ),
+        one_line(
+            "job-tensors",
+            "optimize, TensorDataset of 500,000 x 32 float32 with labels, batch {n}",
+            1024,
+            32 * 4 + 8,
+            _table,
+            25,
+        ),
+        *(
+            one_line(
+                f"unknown-{name}",
+                f"optimize, {text}",
+                size,
+                72,
+                partial(_small, collate, workers),
+                0.95,
+            )
+            for name, (text, size, collate, workers) in unknown.items()
+        ),
+    ]
