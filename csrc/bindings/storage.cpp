@@ -133,7 +133,12 @@ Column Storage::rows(const Parts& parts, const Indices& indices) const {
   check(parts, count);
   Array model = current(0);
   const Dim rows = model.dims[0];
+  int64_t signs = 0;  // with no branch, so that it is vectorised
   for (size_t i = 0; i < count; ++i) {
+    signs |= index[i] | static_cast<int64_t>(static_cast<uint64_t>(rows.size - 1) -
+                                             static_cast<uint64_t>(index[i]));
+  }
+  for (size_t i = 0; signs < 0 && i < count; ++i) {
     if (index[i] < 0 || index[i] >= rows.size) out_of_range(index[i], 1, rows.size);
   }
   model.dims.erase(model.dims.begin());

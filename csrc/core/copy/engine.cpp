@@ -86,12 +86,13 @@ class Writer {
   template <size_t KnownBytes>
   void gather(char* output, const Gather& from, size_t first, size_t last) {
     const size_t bytes = KnownBytes ? KnownBytes : from.row_bytes;
+    const size_t ahead = (KnownBytes ? 8 : 2) * kLookAhead;  // a lone number is one cache line
     const Conversion* how = from.conversion;
     for (size_t start = first, stop; start < last; start = stop) {
       stop = std::min(last, start + kTileBytes / bytes);
       char* dst = streaming_ || how ? stage_ : output + start * bytes;
       for (size_t i = start; i < stop; ++i, dst += bytes) {
-        if (i + 2 * kLookAhead < last) prefetch(from.row(i + 2 * kLookAhead), bytes);
+        if (i + ahead < last) prefetch(from.row(i + ahead), KnownBytes ? 1 : bytes);
         std::memcpy(dst, from.row(i), bytes);
       }
       if (how) {

@@ -10,7 +10,7 @@ import torch
 
 from .. import _core, _tree
 from .._batch.columns import Column, NativeColumn, ValueColumn
-from .._batch.picked import TypedColumn
+from .._batch.picked import Picked, TypedColumn
 from .._batch.skeleton import IN_COLUMN, BatchSkeleton
 from .._compat import collation
 from .._errors import ArgumentError, CollateError, MissingKeyError, add_context
@@ -37,6 +37,10 @@ class ColumnRule:
     def _stacks_equal_shapes(self) -> bool:
         """Whether it does that for arrays of one shape and dtype."""
         return False
+
+    def _stacked_dtype(self, column: TypedColumn) -> torch.dtype | None:
+        """If all that it does to that column is to stack it, with a cast that needs no check."""
+        return None
 
     def _apply(self, column: Column, field: Field) -> Any:
         """A tensor, or a named tuple that has one as `data`."""
@@ -91,7 +95,36 @@ def collate(
                 return None
     if routes == {} and default is None:
         return walk.collate(column)
+    if (batch := _cast_fields(walk, routes, default)) is not None:
+        return batch
     return _Router(walk, default).collate(column, routes)
+
+
+def _cast_fields(walk: Walk, routes: Routes, default: AnyRule | None) -> dict[Any, Any] | None:
+    """A short cut for a dict of columns whose rules only cast: routing would outlast the copies."""
+    skeleton = walk.skeleton
+    if skeleton is None or type(routes) is not dict or walk.has_handler or not walk.native:
+        return None
+    marks = skeleton.samples[0]
+    casts: list[tuple[Any, _core.Sources, torch.dtype]] = []
+    if type(marks) is not dict or not routes.keys() <= marks.keys():
+        return None
+    for key in marks:
+        column, rule = skeleton.columns.get((key,)), routes.get(key, default)
+        if type(column) is not Picked or not isinstance(rule, ColumnRule):
+            return None
+        if (dtype := rule._stacked_dtype(column)) is None:
+            return None
+        casts.append((key, column.stored(), dtype))
+    batch = {}
+    for key, stored, dtype in casts:
+        try:
+            batch[key] = stored.stack_unless_ragged(walk.target, dtype)
+        except MemoryError:
+            raise Field(walk.target).child(marks, key).out_of_memory(len(stored)) from None
+        if batch[key] is None:
+            return None
+    return batch
 
 
 def _is_array(item: object) -> bool:

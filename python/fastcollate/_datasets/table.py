@@ -9,7 +9,7 @@ import torch
 
 from .. import _core
 from .._batch.columns import Indices, NativeColumn
-from .._batch.picked import Assembled, Form, TypedColumn, ValueType
+from .._batch.picked import Assembled, Form, Picked, ValueType
 from .._batch.skeleton import BatchSkeleton
 from .._collate.field import type_name
 from .._errors import ArgumentError, ArgumentTypeError
@@ -104,17 +104,15 @@ def _promoted(dtypes: frozenset[torch.dtype]) -> torch.dtype:
 def _matrix(
     field: Hashable, names: list[Hashable], columns: dict[Hashable, NativeColumn]
 ) -> NativeColumn:
-    stored, kinds = [], set()
-    for name in names:
-        column = columns[name]
-        if not isinstance(column, TypedColumn) or column.kind.rank:
+    chosen: list[Any] = [columns[name] for name in names]
+    for name, column in zip(names, chosen, strict=True):
+        if type(column) is not Picked or column.kind.rank:
             raise ArgumentTypeError(
                 f"fields[{field!r}]: a matrix needs a number in each row, but column {name!r} has "
                 f"{type_name(column[0])}"
             )
-        stored.append(column.stored())
-        kinds.add(column.kind)
-    dtype = _promoted(frozenset([kind.dtype for kind in kinds]))
-    form = Form.TENSOR if kinds.pop().form is Form.TENSOR else Form.NUMPY
+    stored = [column.stored() for column in chosen]
+    dtype = _promoted(frozenset([column.kind.dtype for column in chosen]))
+    form = Form.TENSOR if chosen[0].kind.form is Form.TENSOR else Form.NUMPY
     kind = ValueType(form, dtype, 1, checks_range=True)
     return Assembled(kind, len(column), lambda target: _core.stack_columns(stored, target, dtype))

@@ -101,12 +101,13 @@ class WindowDataset(ColumnDataset):
             indices = indices - self._bounds[series]
         steps = indices * self.stride if self.stride > 1 else indices
         columns: dict[Hashable, NativeColumn] = {}
+        storages = self._columns
         for field, (column, offsets, step) in self._windows.items():
-            storage, kind = self._columns[column]
+            storage, kind = storages[column]
             parts = series if len(self._series[column]) > 1 else None
             start = 0 if series is None or parts is not None else self._starts[series]
             if step and self.edges == "drop":
-                first = steps + (start + (self._first_step + int(offsets[0])))
+                first = steps + (start + (self._first_step + offsets.item(0)))
                 columns[field] = Picked(kind, storage.runs(parts, first, len(offsets), step))
                 continue
             # With a row for each offset, and a column for each sample.

@@ -1,6 +1,7 @@
 """Brings a column of tensors, ndarrays, lists and images into the form that the engine takes."""
 
 import array
+import functools
 import itertools
 import math
 from typing import Any
@@ -45,6 +46,12 @@ def _may_overflow(source: torch.dtype, result: torch.dtype | None) -> bool:
     if result in (None, source, torch.float32, torch.float64):
         return False
     return result is not torch.int64 or source.is_floating_point or source is torch.uint64
+
+
+@functools.cache
+def casts_safely(source: torch.dtype, dtype: torch.dtype) -> bool:
+    """Natively, and with no value out of range."""
+    return source is dtype or (_core.converts(source, dtype) and not _may_overflow(source, dtype))
 
 
 class Reading:

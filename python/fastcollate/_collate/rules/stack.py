@@ -6,10 +6,11 @@ from collections.abc import Sequence
 import torch
 
 from ..._batch.columns import Column
+from ..._batch.picked import TypedColumn
 from ..._errors import ArgumentError
 from ..field import Field
 from .conversion import FIRST_DIM, ConvertingRule, Numbers
-from .reading import Reading
+from .reading import Reading, casts_safely
 
 # For a format that puts the channels last, the rank of a sample.
 _FORMATS = {
@@ -65,6 +66,12 @@ class Stack(ConvertingRule):
     @property
     def _stacks_equal_shapes(self) -> bool:
         return self._is_plain_stack
+
+    def _stacked_dtype(self, column: TypedColumn) -> torch.dtype | None:
+        if self.permute or self.memory_format or self._normalizes or column.are_numbers:
+            return None
+        stored, dtype = column.stored().dtype, self.dtype or column.kind.dtype
+        return dtype if stored is column.kind.dtype and casts_safely(stored, dtype) else None
 
     def _apply(self, column: Column, field: Field) -> torch.Tensor:
         rank = len(self.permute) if self.permute else None
