@@ -254,3 +254,23 @@ def test_pyarrow_is_needed_only_for_tables():
             print(error)
     """)
     assert "pip install 'fastcollate[tables]'" in printed
+
+
+@pytest.mark.slow
+@linux_only
+def test_forked_workers_add_little_to_a_long_list():
+    printed = run_python("""
+        import os, warnings, torch, fastcollate, pyarrow
+        from fastcollate._bench.resources import proportional_memory
+        warnings.simplefilter("ignore")
+        start = proportional_memory(os.getpid())
+        records = [{"id": n, "x": [n / 2, n / 3], "name": f"row {n}"} for n in range(2_000_000)]
+        size = proportional_memory(os.getpid()) - start
+        dataset = fastcollate.TableDataset(records)
+        start = proportional_memory(os.getpid())
+        options = dict(num_workers=4, persistent_workers=True, collate_fn=fastcollate.pad)
+        loader = fastcollate.DataLoader(dataset, 1024, shuffle=True, **options)
+        assert sum(len(batch["name"]) for batch in loader) == len(records)
+        print((proportional_memory(os.getpid()) - start) / size)
+    """)
+    assert float(printed) < 0.1
