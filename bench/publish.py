@@ -43,13 +43,13 @@ def times(ratio):
 
 
 def comparisons(workload):
-    """One for each goal and for the limit, or for each other contender where there is no goal."""
+    """For each goal, the limit and hand-written code. With no goal, for each other contender."""
     results, goals = workload["contenders"], workload["goals"]
     shown_already = {OURS, *(goal["against"] for goal in goals)}
     others = [
         {"against": name, "metric": "seconds", "ratio": result["our_speedup"], "goal": None}
         for name, result in results.items()
-        if name not in shown_already and (not goals or name.endswith("(the limit)"))
+        if name not in shown_already and (not goals or name.endswith(("(the limit)", "by hand")))
     ]
     for goal in goals + others:
         theirs, metric = results[goal["against"]], goal["metric"]

@@ -1,18 +1,25 @@
-"""The Hugging Face Trainer over a `datasets` dataset, with fastcollate as its data collator."""
+"""The Hugging Face Trainer over a `datasets` dataset, with batches from `optimize`.
+
+The Trainer builds its own loader, so it is given the optimized one's dataset and collate function.
+"""
 
 import random
 import tempfile
+import time
 
 import datasets
 import tokenizers
 import transformers
+from torch.utils.data import DataLoader
 
 import fastcollate
 
 
-def make_dataset():
+def make_dataset(count, longest):
     draw = random.Random(0)
-    rows = [[draw.randrange(1, 100) for _ in range(draw.randrange(4, 30))] for _ in range(64)]
+    rows = [
+        [draw.randrange(1, 100) for _ in range(draw.randrange(4, longest))] for _ in range(count)
+    ]
     masks = [[1] * len(row) for row in rows]
     return datasets.Dataset.from_dict({"input_ids": rows, "attention_mask": masks, "labels": rows})
 
@@ -23,27 +30,47 @@ def usual_collator():
     return transformers.DataCollatorForSeq2Seq(tokenizer)
 
 
-def train(collator):
+def optimized(dataset, collator):
+    fast = fastcollate.optimize(DataLoader(dataset, collate_fn=collator))
+    return fast.dataset, fast.collate_fn
+
+
+def make_trainer(dataset, collator, directory, **options):
     transformers.set_seed(0)
     sizes = {"vocab_size": 100, "n_positions": 32, "n_embd": 16, "n_layer": 1, "n_head": 2}
-    config = transformers.GPT2Config(bos_token_id=1, eos_token_id=1, **sizes)
-    with tempfile.TemporaryDirectory() as directory:
-        arguments = transformers.TrainingArguments(
-            directory,
-            num_train_epochs=2,
-            dataloader_num_workers=2,
-            logging_steps=1,
-            save_strategy="no",
-            use_cpu=True,
-        )
-        model = transformers.GPT2LMHeadModel(config)
-        trainer = transformers.Trainer(model, arguments, collator, make_dataset())
-        trainer.train()
+    model = transformers.GPT2LMHeadModel(
+        transformers.GPT2Config(bos_token_id=1, eos_token_id=1, **sizes)
+    )
+    arguments = transformers.TrainingArguments(
+        directory, num_train_epochs=2, logging_steps=1, save_strategy="no", use_cpu=True, **options
+    )
+    return transformers.Trainer(model, arguments, collator, dataset)
+
+
+def losses(dataset, collator, directory):
+    trainer = make_trainer(dataset, collator, directory, dataloader_num_workers=2)
+    trainer.train()
     return [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
 
 
+def seconds_to_load(dataset, collator, directory):
+    """The second epoch of the Trainer's own loader."""
+    trainer = make_trainer(dataset, collator, directory, per_device_train_batch_size=32)
+    loader = trainer.get_train_dataloader()
+    for _ in range(2):
+        start = time.perf_counter()
+        for batch in loader:
+            batch["labels"].max()
+    return time.perf_counter() - start
+
+
 if __name__ == "__main__":
-    collator = fastcollate.Collate({"labels": fastcollate.Pad(-100)}, default=fastcollate.Pad(0))
-    losses = train(collator)
-    assert losses == train(usual_collator())
-    print(f"{len(losses)} identical losses")
+    with tempfile.TemporaryDirectory() as directory:
+        usual = make_dataset(64, 30), usual_collator()
+        ours = losses(*optimized(*usual), directory)
+        assert ours == losses(*usual, directory)
+
+        usual = make_dataset(2048, 1024), usual_collator()
+        gain = seconds_to_load(*usual, directory) / seconds_to_load(*optimized(*usual), directory)
+        assert not fastcollate.stats()["fallbacks"]
+    print(f"{len(ours)} identical losses. Its loader is {gain:.0f} times as fast")
