@@ -142,3 +142,25 @@ def test_attributes_are_the_originals_and_it_pickles():
     function.factor = 3
     assert (original.factor, function.factor) == (3, 3)
     assert_same(pickle.loads(pickle.dumps(function))(even()), original(even()))
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_attention_keeps_its_fused_path():
+    layer = torch.nn.TransformerEncoderLayer(8, 2, 8, batch_first=True)
+    model = torch.nn.TransformerEncoder(layer, 1).eval()
+
+    @torch.no_grad()
+    def collate(samples):
+        batch = pad_sequence(samples, batch_first=True)
+        return model(batch, src_key_padding_mask=batch[..., 0] == 0)
+
+    function, samples = optimized(collate), [torch.rand(n, 8) + 1 for n in (2, 5)]
+    for _ in range(2):
+        assert_same(function(samples), collate(samples))
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+def test_compiled_function_inside():
+    joined = torch.compile(lambda samples: torch.cat(samples) + 1, fullgraph=True, backend="eager")
+    assert_same(optimized(lambda samples: joined(samples))(even()), torch.cat(even()) + 1)

@@ -1,6 +1,8 @@
 """Sends the large copies in a user's collate function to the engine, through a function mode."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -18,6 +20,11 @@ _BYTES_FOR_A_CALL = 32 << 10  # our copy of that many saves what the mode adds t
 _SHORTEST_RUN = 64  # bytes. Torch interleaves shorter pieces faster
 _PATIENCE = 3  # batches in a row that do not pay
 _LONGEST_PAUSE = 1024  # batches, after which the mode is tried again
+_ATTENTION = (
+    torch.nn.TransformerEncoder,
+    torch.nn.TransformerEncoderLayer,
+    torch.nn.MultiheadAttention,
+)
 
 
 def _sources(tensors: Any, rank_added: int) -> _core.Sources | None:
@@ -99,8 +106,10 @@ class _Mode(TorchFunctionMode):
         args: Sequence[Any] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
-        self.calls += 1
         options = kwargs or {}
+        if is_dynamo_compiling():
+            return func(*args, **options)
+        self.calls += 1
         native = _NATIVE.get(func)
         if native is not None:
             # In a worker, default_collate passes new shared memory that nothing else refers to.
@@ -122,6 +131,7 @@ class Intercepting(StandIn):
 
     def __init__(self, original: Callable[..., Any]) -> None:
         self._misses = self._pause = 0
+        self._attends: bool | None = None  # whether it runs attention, once that is known
         self.original = original
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
@@ -131,17 +141,38 @@ class Intercepting(StandIn):
         if state["_pause"] > 0:
             state["_pause"] -= 1
             return self.original(*arguments, **options)
-        if modes.torch_is_watching():
+        if state["_attends"] or modes.torch_is_watching():
             return self.original(*arguments, **options)
-        mode = _Mode()
-        with mode, modes.own_mode():
-            batch = self.original(*arguments, **options)
+        with contextlib.ExitStack() as scope:
+            mode = scope.enter_context(_Mode())
+            scope.enter_context(modes.own_mode())
+            with self._leaving_for_attention(scope):
+                batch = self.original(*arguments, **options)
         pays = mode.bytes_copied >= max(_LEAST_BYTES, mode.calls * _BYTES_FOR_A_CALL)
         state["_misses"] = misses = 0 if pays else state["_misses"] + 1
         if misses >= _PATIENCE:
             state["_pause"] = min(_LONGEST_PAUSE, 64 << min(misses - _PATIENCE, 8))
             fallbacks.count("collate function left as it is", "it copies too little to gain")
         return batch
+
+    @contextlib.contextmanager
+    def _leaving_for_attention(self, scope: contextlib.ExitStack) -> Iterator[None]:
+        """Under any mode it skips its fused path, whose results differ. The first call tells."""
+        if self._attends is not None:
+            yield
+            return
+        thread = threading.get_ident()
+
+        def before_forward(module: torch.nn.Module, _: object) -> None:
+            if isinstance(module, _ATTENTION) and not is_dynamo_compiling():  # noqa: SIM102
+                if threading.get_ident() == thread and not modes.torch_is_watching():
+                    self._attends = True
+                    scope.close()
+                    fallbacks.count("collate function left as it is", "it runs attention")
+
+        with torch.nn.modules.module.register_module_forward_pre_hook(before_forward):
+            yield
+        self._attends = bool(self._attends)
 
     def __repr__(self) -> str:
         return f"optimized({name_of(self.original)})"
