@@ -274,3 +274,23 @@ def test_forked_workers_add_little_to_a_long_list():
         print((proportional_memory(os.getpid()) - start) / size)
     """)
     assert float(printed) < 0.1
+
+
+def test_nested_concatenations_whose_columns_differ_in_order():
+    tables = [TableDataset(TABLE[:2], names) for names in (["i8", "f8"], ["f8", "i8"])]
+    dataset = ConcatDataset([ConcatDataset(tables)] * 2)
+    expected = fetch(dataset, range(8), default_collate)
+    assert_same(fetch(fastcollate.BatchDataset(dataset), list(range(8))), expected)
+
+
+def test_matrix_with_unsigned_64_bit_numbers():
+    table = pa.table({"id": np.uint64([1 << 63]), "x": [0.5]})
+    assert TableDataset(table, {"x": ["id", "x"]})[:]["x"].tolist() == [[2.0**63, 0.5]]
+
+
+@pytest.mark.parametrize(
+    "value", [{"a": GRID[0]}, [GRID[0]], [np.float32(1)], {"a": [torch.ones(1)]}]
+)
+def test_arrays_inside_a_records_value_are_refused(value):
+    with pytest.raises(CollateError, match=r"column 'v', row 0: .* would lose its dtype"):
+        TableDataset([{"v": value}])

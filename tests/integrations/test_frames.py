@@ -98,3 +98,10 @@ def test_polars():
         "pair": torch.tensor([[3, 4], [1, 2]], dtype=torch.int8),
     }
     assert_same(fetch(TableDataset(frame), [1, 0], pad), expected)
+
+
+def test_slices_of_a_polars_frame_agree_on_the_codes():
+    pl = pytest.importorskip("polars")
+    frame = pl.DataFrame({"kind": list("xyzzyx")}, {"kind": pl.Categorical})
+    first, second = (TableDataset(part)[:]["kind"].tolist() for part in (frame[:3], frame[3:]))
+    assert first == second[::-1] == frame["kind"].to_physical().to_list()[:3]

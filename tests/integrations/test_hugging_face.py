@@ -247,3 +247,14 @@ def test_library_that_has_changed_costs_only_speed(transformers, tokenizer, monk
     counted = Counts()
     assert_equivalent(DataLoader(records(), 8, collate_fn=kind(tokenizer)), native=False)
     assert counted.fallbacks("left to transformers") == 8
+
+
+@pytest.mark.parametrize("form", [None, "numpy", "torch"])
+def test_concatenation_has_the_types_of_single_rows(datasets, form):
+    columns = {"x": [0.1, 0.2], "n": np.int8([1, 2]), "s": ["a", "b"]}
+    one, other = (
+        datasets.Dataset.from_dict(dict(items)).with_format(form)
+        for items in (columns.items(), reversed(columns.items()))
+    )
+    for members in ([one, one], [ConcatDataset([one, other]), ConcatDataset([other, one])]):
+        assert_equivalent(DataLoader(ConcatDataset(members), 8, shuffle=True), native=False)

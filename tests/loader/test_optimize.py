@@ -211,3 +211,8 @@ def test_explain_gives_each_decision_and_what_would_gain_more(capsys):
 def test_anything_but_a_loader_is_refused():
     with pytest.raises(TypeError, match="expected a DataLoader, got list"):
         optimize([1])
+
+
+def test_subset_reaches_past_a_length_that_a_subclass_has_cut():
+    short = type("Short", (TensorDataset,), {"__len__": lambda _: 4})(*table().tensors)
+    assert_equivalent(DataLoader(Subset(short, [-1, 7]), 2))

@@ -8,7 +8,7 @@ from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 from .. import _tree
 from .._batch.columns import Indices, Selection
-from .._batch.picked import merged
+from .._batch.picked import Form, TypedColumn, merged
 from .._batch.skeleton import IN_COLUMN, BatchSkeleton
 from . import indices as index_tools
 from .wrappers import Arrays, OurDataset, Selector, as_ours, inherits, inner_dataset
@@ -65,7 +65,8 @@ def _find_rows(dataset: Any, indices: Any) -> _Rows | None:
         inherits(dataset, ConcatDataset) and _find_rows(dataset.datasets[0], [])
     ):
         return None
-    if (numbers := _mapped(indices, subsets, len(dataset))) is None:
+    length = len(dataset.tensors[0] if isinstance(dataset, TensorDataset) and arrays else dataset)
+    if (numbers := _mapped(indices, subsets, length)) is None:
         return None
     if not arrays:
         return _find_across(dataset, numbers)
@@ -110,6 +111,16 @@ def _selector_of(dataset: object, others: SelectorOf | None) -> Selector | None:
     return others(dataset) if others else None
 
 
+def _as_single_samples(dataset: object, piece: BatchSkeleton) -> bool:
+    """A `ConcatDataset` asks for one at a time, which Hugging Face may type otherwise."""
+    return not hasattr(dataset, "__getitems__") or all(
+        column.kind.form is not Form.NUMPY
+        if isinstance(column, TypedColumn)
+        else set(map(type, column)) == {str}
+        for column in piece.columns.values()
+    )
+
+
 def _select_across(
     dataset: Any, indices: Indices, others: SelectorOf | None
 ) -> BatchSkeleton | None:
@@ -120,10 +131,12 @@ def _select_across(
     for member, chosen, own in groups:
         if (piece := select(member, own, others)) is None:
             return None
+        if not (as_ours(inner := _inside(member)[0]) or _as_single_samples(inner, piece)):
+            return None
         pieces.append(piece)
         order[chosen], done = np.arange(done, done + len(own)), done + len(own)
     first = pieces[0]
-    if any(list(piece.columns) != list(first.columns) for piece in pieces):
+    if not first.columns or any(list(piece.columns) != list(first.columns) for piece in pieces):
         samples = [sample for piece in pieces for sample in piece.restore(piece.samples)]
         return BatchSkeleton([samples[position] for position in order.tolist()], {}, len(indices))
     columns = {path: merged([p.columns[path] for p in pieces], order) for path in first.columns}

@@ -9,7 +9,7 @@ import torch
 
 from .. import _core
 from .._batch.columns import Indices, NativeColumn
-from .._batch.picked import Assembled, Form, Picked, ValueType
+from .._batch.picked import Assembled, Form, Picked, ValueType, as_array, rows_of
 from .._batch.skeleton import BatchSkeleton
 from .._collate.field import type_name
 from .._errors import ArgumentError, ArgumentTypeError
@@ -101,6 +101,11 @@ def _promoted(dtypes: frozenset[torch.dtype]) -> torch.dtype:
     return promoted
 
 
+@functools.cache
+def _converts(stored: frozenset[torch.dtype], dtype: torch.dtype) -> bool:
+    return all(each is dtype or _core.converts(each, dtype) for each in stored)
+
+
 def _matrix(
     field: Hashable, names: list[Hashable], columns: dict[Hashable, NativeColumn]
 ) -> NativeColumn:
@@ -115,4 +120,7 @@ def _matrix(
     dtype = _promoted(frozenset([column.kind.dtype for column in chosen]))
     form = Form.TENSOR if chosen[0].kind.form is Form.TENSOR else Form.NUMPY
     kind = ValueType(form, dtype, 1, checks_range=True)
+    if not _converts(frozenset([each.dtype for each in stored]), dtype):
+        matrix = np.stack(list(map(as_array, stored)), 1)
+        return Picked(kind, rows_of(torch.from_numpy(matrix).to(dtype)))
     return Assembled(kind, len(column), lambda target: _core.stack_columns(stored, target, dtype))

@@ -17,6 +17,7 @@ from .arrow import ArrowTable, Table, positions_of
 from .hugging_face import HuggingFaceTable
 
 Wanted = Sequence[Hashable] | None
+_NESTED = dict, list, tuple
 
 
 def is_from(source: object, library: str, name: str) -> bool:
@@ -32,10 +33,7 @@ def open_table(source: Any, wanted: Wanted) -> Table:
         chosen = {names[at]: source.iloc[:, at] for at in positions_of(wanted, names)}
         return _joined({name: (_from_series(name, s), Form.NUMPY) for name, s in chosen.items()})
     if is_from(source, "polars", "DataFrame"):
-        frame = source[:, positions_of(wanted, source.columns)]
-        oldest = sys.modules["polars"].CompatLevel.oldest()  # whose strings have offsets
-        table = frame.to_arrow(compat_level=oldest).unify_dictionaries()
-        return _joined({name: (_codes(table[name]), Form.NUMPY) for name in frame.columns})
+        return _from_polars(source[:, positions_of(wanted, source.columns)])
     if isinstance(source, (list, tuple)) and source and all(map(_is_path, source)):
         return _from_arrow(_from_files(source, wanted), wanted)
     if _is_path(source):
@@ -101,10 +99,13 @@ def _from_parquet(path: str, wanted: Wanted) -> Any:
     return files.read(columns=None if wanted is None else list(wanted))
 
 
-def _codes(column: Any) -> Any:
-    if not pa.types.is_dictionary(column.type):
-        return column
-    return pa.chunked_array([chunk.indices.cast(pa.int64()) for chunk in column.chunks], pa.int64())
+def _from_polars(frame: Any) -> Table:
+    polars = sys.modules["polars"]
+    # Arrow would number the categories anew for each slice of a frame.
+    codes = polars.col(polars.Categorical, polars.Enum).to_physical().cast(polars.Int64)
+    oldest = polars.CompatLevel.oldest()  # whose strings have offsets
+    table = frame.with_columns(codes).to_arrow(compat_level=oldest)
+    return _joined({name: (table[name], Form.NUMPY) for name in frame.columns})
 
 
 def _from_series(name: Hashable, series: Any) -> Any:
@@ -112,8 +113,7 @@ def _from_series(name: Hashable, series: Any) -> Any:
         codes = series.cat.codes.to_numpy(np.int64)
         return pa.array(codes, mask=codes < 0)
     if series.dtype == object:
-        values = series.tolist()
-        return _from_values(name, values, nan_is_null=True)[0]
+        return _from_values(name, series.tolist(), nan_is_null=True)[0]
     if isinstance(series.dtype, np.dtype) and series.dtype.kind in "biuf":
         return _from_array(series.to_numpy())
     return _from_values(name, series, nan_is_null=True)[0]
@@ -127,7 +127,17 @@ def _from_records(records: Sequence[Any], wanted: Wanted) -> Table:
         found.update(record)
     names = list(found)
     chosen = (names[position] for position in positions_of(wanted, names))
-    return _joined({name: _from_values(name, [r.get(name) for r in records]) for name in chosen})
+    return _joined({name: _from_field(name, [r.get(name) for r in records]) for name in chosen})
+
+
+def _from_field(name: Hashable, values: list[Any]) -> tuple[Any, Form]:
+    for row, value in enumerate(values):
+        if isinstance(value, _NESTED) and _hides_array(value):
+            raise ArgumentTypeError(
+                f"column {name!r}, row {row}: an array or NumPy number inside a dict or list would "
+                "lose its dtype.\nMake it a column of its own, or leave it out with fields=[...]."
+            )
+    return _from_values(name, values)
 
 
 def _from_array(array: Any) -> Any:
@@ -136,6 +146,15 @@ def _from_array(array: Any) -> Any:
     for size in reversed(array.shape[1:]):
         values = pa.FixedSizeListArray.from_arrays(values, size)
     return values
+
+
+def _hides_array(value: Any) -> bool:
+    """Whether there is one inside this dict or list, which Arrow would turn into Python values."""
+    inner = value.values() if isinstance(value, dict) else value[:1]
+    return any(
+        _hides_array(each) if isinstance(each, _NESTED) else hasattr(each, "dtype")
+        for each in inner
+    )
 
 
 def _from_values(name: Hashable, values: Any, nan_is_null: bool = False) -> tuple[Any, Form]:
