@@ -3,8 +3,8 @@
 import sys
 import types
 
+from ._batch.row_threads import RowThreadPool
 from ._dataloader import DataLoader
-from ._datasets.row_threads import RowThreadPool
 from ._datasets.row_writer import FieldSpec
 from ._loader.iterator import StartupStats
 

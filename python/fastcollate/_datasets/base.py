@@ -9,6 +9,7 @@ from torch.compiler import is_dynamo_compiling
 
 from .._batch.buffer import BatchBuffer, Storing
 from .._batch.columns import Indices
+from .._batch.row_threads import RowThreadPool
 from .._batch.skeleton import BatchSkeleton
 from .._collate.api import stack
 from .._collate.receiver import Receiver, receiver_for
@@ -18,7 +19,6 @@ from .._memory import fallbacks, placement
 from . import indices as index_tools
 from . import loading
 from .early_copy import EarlyCopy, load_plainly
-from .row_threads import RowThreadPool
 from .selecting import gathered_samples, select, select_own
 from .wrappers import KNOWN_DATASETS, OurDataset, Selector, unwrap
 

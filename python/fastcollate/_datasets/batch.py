@@ -5,11 +5,11 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
+from .._batch.row_threads import RowThreadPool
 from .._collate.field import type_name
 from .._errors import ArgumentTypeError, threads_argument
 from .base import InPlaceDataset
 from .loading import load
-from .row_threads import RowThreadPool
 
 
 class BatchDataset(InPlaceDataset):

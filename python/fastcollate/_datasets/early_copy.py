@@ -12,10 +12,10 @@ from .. import _tree
 from .._batch.buffer import BatchBuffer
 from .._batch.columns import BufferRows
 from .._batch.layout import Layout, infer_layout, overlap
+from .._batch.row_threads import RowThreadPool
 from .._batch.skeleton import BatchSkeleton
 from .._collate.receiver import Receiver
 from .loading import fill_rows, load_each
-from .row_threads import RowThreadPool
 
 LEAST_ROW_BYTES = 64 << 10
 LEAST_FIELD_BYTES = 8 << 20  # of all rows; a smaller field's samples stay in cache anyway

@@ -11,9 +11,9 @@ from torch.utils.data import ConcatDataset
 
 from .._batch.buffer import BatchBuffer
 from .._batch.layout import Layout
+from .._batch.row_threads import RowThreadPool
 from .._errors import add_context
 from . import indices as index_tools
-from .row_threads import RowThreadPool
 from .row_writer import RowWriter
 from .wrappers import OurDataset, as_ours, inherits, locate
 

@@ -10,9 +10,9 @@ from typing import Any
 from torch.utils.data import ConcatDataset, Dataset, Subset, TensorDataset
 
 from .._batch.columns import Array, Indices
+from .._batch.row_threads import RowThreadPool
 from .._batch.skeleton import BatchSkeleton
 from . import indices as index_tools
-from .row_threads import RowThreadPool
 from .row_writer import RowWriter
 
 Arrays = tuple[Array, ...] | dict[str, Array]  # in the form of a sample
