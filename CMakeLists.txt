@@ -3,6 +3,7 @@ project(fastcollate LANGUAGES CXX)
 
 option(FASTCOLLATE_PYTHON "Build the Python extension" ON)
 option(FASTCOLLATE_CORE_TESTS "Build the C++ core's tests" OFF)
+option(FASTCOLLATE_JPEG "Decode JPEGs with libjpeg-turbo, if it is found" ON)
 option(FASTCOLLATE_WERROR "Treat warnings as errors" OFF)
 set(FASTCOLLATE_SANITIZE "" CACHE STRING "A value for -fsanitize, such as address,undefined")
 
@@ -25,11 +26,30 @@ endif()
 
 find_package(Threads REQUIRED)
 file(GLOB core_sources CONFIGURE_DEPENDS csrc/core/platform/*.cpp csrc/core/memory/*.cpp
-     csrc/core/copy/*.cpp)
+     csrc/core/copy/*.cpp csrc/core/image/*.cpp)
 add_library(core STATIC ${core_sources} csrc/core/kernels/dispatch.cpp
             csrc/core/kernels/portable.cpp)
 target_include_directories(core PUBLIC csrc)
 target_link_libraries(core PUBLIC Threads::Threads)
+
+if(FASTCOLLATE_JPEG)
+  find_package(JPEG)
+endif()
+if(JPEG_FOUND)
+  # Before the betas of 2.1, skipping rows had faults. IJG's library cannot skip them at all.
+  include(CheckCXXSourceCompiles)
+  set(CMAKE_REQUIRED_LIBRARIES JPEG::JPEG)
+  check_cxx_source_compiles([[
+    #include <cstdio>
+    #include <jpeglib.h>
+    static_assert(LIBJPEG_TURBO_VERSION_NUMBER >= 2000090);
+    int main() { return jpeg_skip_scanlines(nullptr, 0); }]] FASTCOLLATE_JPEG_IS_TURBO)
+  unset(CMAKE_REQUIRED_LIBRARIES)
+  if(FASTCOLLATE_JPEG_IS_TURBO)
+    target_link_libraries(core PUBLIC JPEG::JPEG)
+    target_compile_definitions(core PUBLIC FASTCOLLATE_JPEG)
+  endif()
+endif()
 
 include(CheckCXXSymbolExists)
 check_cxx_symbol_exists(__x86_64__ "" FASTCOLLATE_X86)

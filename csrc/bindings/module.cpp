@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "bindings/array.h"
+#include "bindings/images.h"
 #include "bindings/join.h"
 #include "bindings/lists.h"
 #include "bindings/memory.h"
@@ -33,6 +34,7 @@ PYBIND11_MODULE(_core, module) {
   });
 
   bind_memory(module);
+  bind_images(module);
   bind_rows(module);
   bind_sources(module);
   bind_storage(module);

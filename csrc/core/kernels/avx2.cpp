@@ -1,5 +1,6 @@
 #include "core/kernels/convert.h"
 #include "core/kernels/pack.h"
+#include "core/kernels/pixels.h"
 #include "core/kernels/stream_x86.h"
 
 namespace fastcollate {
@@ -14,6 +15,7 @@ void stream_line(char* dst, const char* src) {
 
 }  // namespace
 
-extern const Kernels kAvx2Kernels{"avx2", stream<stream_line>, fence, pack, swap, convert};
+extern const Kernels kAvx2Kernels{"avx2", stream<stream_line>, fence,       pack,   swap, convert,
+                                  weigh,  transpose,           pack_pixels, look_up};
 
 }  // namespace fastcollate

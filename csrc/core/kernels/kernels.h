@@ -47,6 +47,15 @@ struct Conversion {
   bool rounds_once = false;  // from double to a 16-bit float, instead of by way of float
 };
 
+// Result i is the sum of taps[i] rows from row first[i] on, each times its value, over 2^shift.
+struct Weights {
+  size_t count;
+  const int32_t *first, *taps;
+  const int32_t* values;  // `most_taps` for each result
+  size_t most_taps;
+  int shift;
+};
+
 struct Kernels {
   const char* name;
 
@@ -63,6 +72,20 @@ struct Kernels {
 
   // Converts `count` adjacent elements. The first is element `index` of its piece's destination.
   void (*convert)(char* dst, const char* src, size_t count, const Conversion&, size_t index);
+
+  // Writes weighted sums of rows of `bytes` bytes, rounded and clamped, without gaps.
+  void (*weigh)(uint8_t* dst, const uint8_t* src, ptrdiff_t stride, size_t bytes, const Weights&);
+
+  // The source has `rows` by `cols` items of 1 or 4 bytes.
+  void (*transpose)(uint8_t* dst, ptrdiff_t dst_stride, const uint8_t* src, ptrdiff_t src_stride,
+                    size_t rows, size_t cols, size_t item);
+
+  // Makes a row of adjacent pixels: of one byte for one channel, and of four for three.
+  void (*pack_pixels)(uint8_t* dst, const uint8_t* src, ptrdiff_t pixel_stride,
+                      ptrdiff_t channel_stride, size_t pixels, int channels);
+
+  // Writes the table's entry for each of the tile's bytes, in row-major order, `step` items apart.
+  void (*look_up)(char* dst, size_t step, const Tile& tile, const char* table, size_t item);
 };
 
 }  // namespace fastcollate

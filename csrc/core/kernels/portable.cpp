@@ -1,5 +1,6 @@
 #include "core/kernels/convert.h"
 #include "core/kernels/pack.h"
+#include "core/kernels/pixels.h"
 
 namespace fastcollate {
 namespace {
@@ -9,6 +10,7 @@ void fence() {}
 
 }  // namespace
 
-extern const Kernels kPortableKernels{"portable", copy, fence, pack, swap, convert};
+extern const Kernels kPortableKernels{"portable", copy,  fence,     pack,        swap,
+                                      convert,    weigh, transpose, pack_pixels, look_up};
 
 }  // namespace fastcollate

@@ -1,4 +1,4 @@
-"""Show the kernel, threads, huge pages and limits in use, and whether batches can be pinned."""
+"""Show the kernel, decoder, threads, huge pages and limits, and whether batches can be pinned."""
 
 import argparse
 import json
@@ -34,6 +34,7 @@ def facts() -> dict[str, Any]:
         "local_ranks": _ranks.local_ranks(),
         "threads": share.threads,
         "kernel": _core.kernel(),
+        "jpeg_decoder": _core.jpeg_decoder() or "Pillow",
         "huge_pages": _find(r"\[(\w+)\]", _HUGE_PAGES / "enabled", "unavailable"),
         "memory_bytes": _system.total_memory(),
         "memory_limit_bytes": share.memory_limit,

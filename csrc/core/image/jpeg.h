@@ -1,0 +1,35 @@
+// Decodes a rectangle of a JPEG, with libjpeg-turbo if the build has it.
+//
+// Only a plain, whole file is taken. Pillow gets every other, so its pixels and errors stand.
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "core/image/view.h"
+
+namespace fastcollate::image {
+
+struct JpegHeader {
+  Size size;
+  int channels;
+  bool has_metadata;  // EXIF or XMP, which may give an orientation
+  bool decodable;     // by `decode`
+};
+
+// Null unless it is a grey or colour JPEG, in good order up to its pixels.
+std::optional<JpegHeader> read_header(std::string_view bytes);
+
+// Empty if it cannot be read, does not start as a JPEG does, or is very large.
+std::string read_jpeg_file(const std::filesystem::path& path);
+
+// For a file that is `decodable`. A grey one may be read as three channels. Throws
+// std::runtime_error at any sign of damage.
+View decode(std::string_view bytes, const JpegHeader& header, const Rect& rect, int channels);
+
+// Its name and version, or null if the build has none.
+const char* jpeg_decoder();
+
+}  // namespace fastcollate::image

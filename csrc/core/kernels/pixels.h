@@ -1,0 +1,186 @@
+// The inner loops of the image work. As in pack.h, everything has internal linkage.
+#pragma once
+
+#include "core/kernels/pack.h"
+
+#ifdef __SSE2__
+#include <immintrin.h>
+#endif
+
+namespace fastcollate {
+namespace {
+
+// `Count` is a number of bytes, up to a cache line.
+template <class Count>
+void weigh_line(uint8_t* __restrict dst, const uint8_t* __restrict src, ptrdiff_t stride,
+                Count count, const int32_t* __restrict weights, int32_t taps, int shift) {
+  int32_t sums[kCacheLine];
+  for (ptrdiff_t i = 0; i < count; ++i) sums[i] = 1 << (shift - 1);
+  for (int32_t tap = 0; tap < taps; ++tap) {
+    for (ptrdiff_t i = 0; i < count; ++i) sums[i] += src[tap * stride + i] * weights[tap];
+  }
+  for (ptrdiff_t i = 0; i < count; ++i) {
+    const int32_t value = sums[i] >> shift;
+    dst[i] = static_cast<uint8_t>(value < 0 ? 0 : value > 255 ? 255 : value);
+  }
+}
+
+#ifdef __AVX2__
+#ifdef __AVX512BW__
+using Vector = __m512i;
+#define MM(name) _mm512_##name
+// The unmasked forms make GCC 12 warn of its own header.
+Vector shifted_left(Vector x, unsigned bits) { return _mm512_maskz_slli_epi32(0xffff, x, bits); }
+Vector shifted_right(Vector x, unsigned bits) { return _mm512_maskz_srai_epi32(0xffff, x, bits); }
+#else
+using Vector = __m256i;
+#define MM(name) _mm256_##name
+Vector shifted_left(Vector x, int bits) { return _mm256_slli_epi32(x, bits); }
+Vector shifted_right(Vector x, int bits) { return _mm256_srai_epi32(x, bits); }
+#endif
+
+// Two taps at a time, by the 16-bit multiply-add. For that, a weight is cut into two 11-bit halves.
+// Unpacking and packing both work within 128-bit lanes, so the bytes come back to their places.
+void weigh_line(uint8_t* dst, const uint8_t* src, ptrdiff_t stride, Fixed<kCacheLine>,
+                const int32_t* weights, int32_t taps, int shift) {
+  const Vector zero = MM(set1_epi32)(0);
+  const auto pair = [](int32_t first, int32_t second) {
+    return MM(set1_epi32)((first & 0xffff) | second * 0x10000);
+  };
+  for (size_t at = 0; at < kCacheLine; at += sizeof(Vector)) {
+    Vector high[4], low[4];
+    for (int part = 0; part < 4; ++part) {
+      high[part] = zero;
+      low[part] = MM(set1_epi32)(1 << (shift - 1));
+    }
+    for (int32_t tap = 0; tap < taps; tap += 2) {
+      const bool alone = tap + 1 == taps;
+      const int32_t first = weights[tap], second = alone ? 0 : weights[tap + 1];
+      const Vector highs = pair(first >> 11, second >> 11),
+                   lows = pair(first & 2047, second & 2047);
+      Vector one, other;
+      std::memcpy(&one, src + tap * stride + at, sizeof one);
+      std::memcpy(&other, src + (tap + !alone) * stride + at, sizeof other);
+      const Vector halves[2] = {MM(unpacklo_epi8)(one, other), MM(unpackhi_epi8)(one, other)};
+      for (int part = 0; part < 4; ++part) {
+        const Vector pairs = part % 2 ? MM(unpackhi_epi8)(halves[part / 2], zero)
+                                      : MM(unpacklo_epi8)(halves[part / 2], zero);
+        high[part] = MM(add_epi32)(high[part], MM(madd_epi16)(pairs, highs));
+        low[part] = MM(add_epi32)(low[part], MM(madd_epi16)(pairs, lows));
+      }
+    }
+    for (int part = 0; part < 4; ++part) {
+      const Vector sum = MM(add_epi32)(low[part], shifted_left(high[part], 11));
+      low[part] = shifted_right(sum, shift);
+    }
+    const Vector bytes =
+        MM(packus_epi16)(MM(packs_epi32)(low[0], low[1]), MM(packs_epi32)(low[2], low[3]));
+    std::memcpy(dst + at, &bytes, sizeof bytes);
+  }
+}
+#undef MM
+#endif
+
+void weigh(uint8_t* dst, const uint8_t* src, ptrdiff_t stride, size_t bytes, const Weights& given) {
+  const Weights all = given;  // a copy that the stores cannot change
+  for (size_t row = 0; row < all.count; ++row, dst += bytes) {
+    const auto line = [&](size_t at, auto count) {
+      weigh_line(dst + at, src + all.first[row] * stride + at, stride, count,
+                 all.values + row * all.most_taps, all.taps[row], all.shift);
+    };
+    if (bytes < kCacheLine) {
+      line(0, static_cast<ptrdiff_t>(bytes));
+      continue;
+    }
+    for (size_t at = 0; at < bytes; at += kCacheLine) {  // the last may overlap the one before
+      line(at + kCacheLine < bytes ? at : bytes - kCacheLine, Fixed<kCacheLine>{});
+    }
+  }
+}
+
+void transpose_four_words(uint8_t* dst, ptrdiff_t dst_stride, const uint8_t* src,
+                          ptrdiff_t src_stride) {
+#ifdef __SSE2__
+  __m128i rows[4];
+  for (int i = 0; i < 4; ++i) std::memcpy(&rows[i], src + i * src_stride, sizeof(__m128i));
+  const __m128i a = _mm_unpacklo_epi32(rows[0], rows[1]), b = _mm_unpacklo_epi32(rows[2], rows[3]);
+  const __m128i c = _mm_unpackhi_epi32(rows[0], rows[1]), d = _mm_unpackhi_epi32(rows[2], rows[3]);
+  const __m128i cols[4] = {_mm_unpacklo_epi64(a, b), _mm_unpackhi_epi64(a, b),
+                           _mm_unpacklo_epi64(c, d), _mm_unpackhi_epi64(c, d)};
+  for (int i = 0; i < 4; ++i) std::memcpy(dst + i * dst_stride, &cols[i], sizeof(__m128i));
+#else
+  for (int col = 0; col < 4; ++col) {
+    for (int row = 0; row < 4; ++row)
+      std::memcpy(dst + col * dst_stride + 4 * row, src + row * src_stride + 4 * col, 4);
+  }
+#endif
+}
+
+void transpose(uint8_t* dst, ptrdiff_t dst_stride, const uint8_t* src, ptrdiff_t src_stride,
+               size_t row_count, size_t col_count, size_t item) {
+  const auto rows = static_cast<ptrdiff_t>(row_count), cols = static_cast<ptrdiff_t>(col_count);
+  const auto one_by_one = [&](auto size) {
+    for (ptrdiff_t row = 0; row < rows; ++row) {
+      for (ptrdiff_t col = 0; col < cols; ++col) {
+        std::memcpy(dst + col * dst_stride + row * size, src + row * src_stride + col * size, size);
+      }
+    }
+  };
+  if (item == 1) return one_by_one(Fixed<1>{});
+  if (rows < 4 || cols < 4) return one_by_one(Fixed<4>{});
+  for (ptrdiff_t next_row = 0; next_row < rows; next_row += 4) {
+    const ptrdiff_t row = next_row + 4 < rows ? next_row : rows - 4;
+    for (ptrdiff_t next_col = 0; next_col < cols; next_col += 4) {
+      const ptrdiff_t col = next_col + 4 < cols ? next_col : cols - 4;
+      transpose_four_words(dst + col * dst_stride + 4 * row, dst_stride,
+                           src + row * src_stride + 4 * col, src_stride);
+    }
+  }
+}
+
+void pack_pixels(uint8_t* __restrict dst, const uint8_t* __restrict src, ptrdiff_t pixel_stride,
+                 ptrdiff_t channel_stride, size_t pixels, int channels) {
+  const auto count = static_cast<ptrdiff_t>(pixels);
+  const auto move = [&](auto between_pixels, auto between_channels) {
+    for (ptrdiff_t i = 0; i < count; ++i) {
+      for (ptrdiff_t c = 0; c < 3; ++c)
+        dst[4 * i + c] = src[i * between_pixels + c * between_channels];
+      dst[4 * i + 3] = 0;
+    }
+  };
+  if (channels == 1) {
+    for (ptrdiff_t i = 0; i < count; ++i) dst[i] = src[i * pixel_stride];
+  } else if (pixel_stride == 3 && channel_stride == 1) {
+    move(Fixed<3>{}, Fixed<1>{});
+  } else if (pixel_stride == 1) {
+    move(Fixed<1>{}, channel_stride);
+  } else {
+    move(pixel_stride, channel_stride);
+  }
+}
+
+template <class T>
+void look_up_as(char* __restrict dst, size_t step, const Tile& tile, const char* __restrict table) {
+  constexpr ptrdiff_t size = sizeof(T);
+  const ptrdiff_t rows = tile.rows, cols = tile.cols, row_stride = tile.row_stride;
+  const auto* __restrict src = reinterpret_cast<const uint8_t*>(tile.data);
+  const auto move = [&](auto from, auto to) {
+    for (ptrdiff_t r = 0; r < rows; ++r) {
+      for (ptrdiff_t c = 0; c < cols; ++c) {
+        store(dst + (r * cols + c) * to * size,
+              load<T>(table + src[r * row_stride + c * from] * size));
+      }
+    }
+  };
+  move(tile.col_stride, static_cast<ptrdiff_t>(step));
+}
+
+void look_up(char* dst, size_t step, const Tile& tile, const char* table, size_t item) {
+  if (item == 1) return look_up_as<uint8_t>(dst, step, tile, table);
+  if (item == 2) return look_up_as<uint16_t>(dst, step, tile, table);
+  if (item == 4) return look_up_as<uint32_t>(dst, step, tile, table);
+  look_up_as<uint64_t>(dst, step, tile, table);
+}
+
+}  // namespace
+}  // namespace fastcollate
