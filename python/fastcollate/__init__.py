@@ -14,6 +14,7 @@ from ._datasets.row import RowDataset
 from ._datasets.table import TableDataset
 from ._datasets.window import WindowDataset
 from ._errors import CollateError
+from ._images.transform import Transform
 from ._memory.settings import configure
 from ._memory.usage import empty_cache, stats
 from ._optimize import optimize
@@ -33,6 +34,7 @@ __all__ = [
     "RowDataset",
     "Stack",
     "TableDataset",
+    "Transform",
     "WindowDataset",
     "configure",
     "empty_cache",

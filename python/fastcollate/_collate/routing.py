@@ -47,6 +47,13 @@ class ColumnRule:
         raise NotImplementedError
 
 
+class ValueRule:
+    """A rule that makes new values of a field's, and may batch those itself."""
+
+    def _collate(self, column: Column, field: Field, stack: Callable[[Column], Any]) -> Any:
+        raise NotImplementedError
+
+
 def make_routes(fields: Mapping[Any, AnyRule]) -> Routes:
     top: dict[Any, Any] = {"": {}}
     for key, rule in fields.items():
@@ -217,6 +224,8 @@ class _Router:
         """`named`: the user picked the rule for this very field."""
         if isinstance(rule, ColumnRule):
             return self._apply_to_arrays(rule, column, field, named)
+        if isinstance(rule, ValueRule):
+            return self._apply_to_values(rule, column, field, named)
         values = list(self.walk.values(column, field))
         try:
             return rule(values)
@@ -225,6 +234,14 @@ class _Router:
                 error, f"in the rule for {f'field {field.name}' if field.trail else 'samples'}"
             )
             raise
+
+    def _apply_to_values(self, rule: ValueRule, column: Column, field: Field, named: bool) -> Any:
+        marked = column[0] is IN_COLUMN
+        values = self.walk.native_column(field.trail) if marked else self.walk.values(column, field)
+        if not named and lists.is_number(values[0]):
+            return self.walk.collate(column, field.trail)
+        walk = self.walk.without_skeleton()
+        return rule._collate(values, field, lambda results: walk.collate(results, field.trail))
 
     def _apply_to_arrays(self, rule: ColumnRule, column: Column, field: Field, named: bool) -> Any:
         kinds = (list, tuple) if named else (list,)

@@ -40,6 +40,12 @@ def row_mapping(dataset: Any) -> Any:
     return attribute(dataset, "_indices", "reading a Hugging Face dataset natively")
 
 
+def is_altered(step: object) -> bool:
+    """Whether a transform has hooks, or a method set on the instance."""
+    names = "_forward_hooks", "_forward_pre_hooks", "_compiled_call_impl", "forward", "get_params"
+    return any(map(vars(step).get, (*names, "make_params", "transform")))
+
+
 def _keeps(kind: type, base: type, *names: str) -> bool:
     return all(getattr(kind, name, None) is getattr(base, name, False) for name in names)
 

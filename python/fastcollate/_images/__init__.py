@@ -1,0 +1,1 @@
+"""`Transform`, and the native image work. Pillow is imported only when an image needs it."""

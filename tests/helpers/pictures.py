@@ -1,0 +1,71 @@
+"""Made-up images and files, and what torchvision makes of them."""
+
+import io
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from support import assert_same
+
+try:
+    import torchvision
+    from torchvision import transforms as v1
+    from torchvision.transforms import v2
+except (ImportError, RuntimeError):  # it does not load beside a torch of another build
+    torchvision = v1 = v2 = None
+
+needs_torchvision = pytest.mark.skipif(torchvision is None, reason="needs torchvision")
+MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
+
+def noise(height, width, channels=3, seed=0):
+    return np.random.default_rng(seed).integers(0, 256, (height, width, channels), np.uint8)
+
+
+def picture(height, width, seed=0):
+    """With smooth areas and sharp detail."""
+    coarse = Image.fromarray(noise(height // 8 + 1, width // 8 + 1, seed=seed))
+    return Image.blend(coarse.resize((width, height)), Image.fromarray(noise(height, width)), 0.3)
+
+
+def encoded(image, format="JPEG", **options):
+    image.save(file := io.BytesIO(), format, **options)
+    return file.getvalue()
+
+
+def opened(data):
+    return Image.open(io.BytesIO(data)).convert("RGB")
+
+
+def to_floats(version):
+    if version is v1:
+        return [v1.ToTensor(), v1.Normalize(MEAN, STD)]
+    return [v2.ToImage(), v2.ToDtype(torch.float32, scale=True), v2.Normalize(MEAN, STD)]
+
+
+def training(version=None, size=24):
+    version = version or v1
+    steps = version.RandomResizedCrop(size), version.RandomHorizontalFlip()
+    return version.Compose([*steps, *to_floats(version)])
+
+
+def seeded(function, *arguments, seed=0):
+    """The result or the error, and the random state after it."""
+    torch.manual_seed(seed)
+    try:
+        result = function(*arguments)
+    except Exception as error:
+        result = type(error), str(error)
+    return result, torch.get_rng_state()
+
+
+def assert_same_image(ours, theirs):
+    if isinstance(theirs, Image.Image):
+        assert ours.mode == theirs.mode
+        ours, theirs = np.asarray(ours), np.asarray(theirs)
+    elif isinstance(theirs, torch.Tensor):
+        assert type(ours) is type(theirs)
+        ours, theirs = (x.as_subclass(torch.Tensor).contiguous() for x in (ours, theirs))
+    assert_same(ours, theirs)
