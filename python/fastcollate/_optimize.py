@@ -16,6 +16,7 @@ from ._dataloader import DataLoader
 from ._datasets.twin import is_twin, twin_of
 from ._datasets.wrappers import OurDataset, as_ours, inherits, inner_dataset
 from ._errors import ArgumentTypeError
+from ._images.pipeline import Pipeline
 from ._loader.config import PASSED_ON
 
 _Sample = TypeVar("_Sample")
@@ -109,7 +110,8 @@ def _why_not_gathered(leaf: Any) -> str | None:
         return "its samples are Python objects. For dicts of numbers, TableDataset would hold none"
     return (
         "its own code makes each sample. For rows of arrays, a table or windows, use ArrayDataset, "
-        "TableDataset or WindowDataset. For large samples that are made anew, use BatchDataset"
+        "TableDataset or WindowDataset. For large samples that are made anew, use BatchDataset. "
+        "For images, wrap its transform in fastcollate.Transform"
     )
 
 
@@ -123,6 +125,9 @@ def _choose_dataset(loader: torch_data.DataLoader[Any], collate_fn: Any) -> tupl
         reason = "a stream gives its samples one by one"
     elif loader.batch_sampler is None or getattr(loader, "split_batches", False):
         reason = "the loader does not ask it for whole batches"
+    elif all(map(_integrations.image_reader_for, _leaves(dataset))):
+        twin = twin_of(dataset, _integrations.image_reader_for, has_images=True)
+        return twin, f"{name} {_image_note(_leaves(dataset))}"
     else:
         reason = next(filter(None, map(_why_not_gathered, _leaves(dataset))), None)
     if reason is None and not is_ours(collate_fn):
@@ -131,6 +136,16 @@ def _choose_dataset(loader: torch_data.DataLoader[Any], collate_fn: Any) -> tupl
         return dataset, f"{name} is kept, because {reason}."
     twin = twin_of(dataset, _integrations.selector_for)
     return twin, f"{name} is gathered natively, with no Python for each sample."
+
+
+def _image_note(leaves: list[Any]) -> str:
+    others = [name for leaf in leaves for name in Pipeline(leaf.transform).unknown_steps]
+    if not others:
+        return "has its images decoded and transformed natively, on all threads."
+    return (
+        f"has its images transformed one by one, because of {', '.join(dict.fromkeys(others))}. "
+        "The steps around those are native. Without them, a batch would be done on all threads."
+    )
 
 
 def _rebuilt(loader: torch_data.DataLoader[Any], dataset: Any, collate_fn: Any) -> DataLoader[Any]:
@@ -158,7 +173,7 @@ def _rebuilt(loader: torch_data.DataLoader[Any], dataset: Any, collate_fn: Any) 
 def _advice(loader: DataLoader[Any]) -> str:
     note = "a fastcollate.DataLoader with the same arguments and sampler."
     if vars(loader)["num_workers"] and is_twin(loader.dataset):
-        return f"{note} A native gather is often fastest with num_workers=0."
+        return f"{note} A batch that is wholly native is often as fast with num_workers=0."
     if vars(loader)["num_workers"] and not loader.persistent_workers:
         return f"{note} persistent_workers=True would start its workers only once."
     return f"{note} fastcollate.tune(loader) finds its best worker count."

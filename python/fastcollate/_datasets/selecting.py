@@ -32,7 +32,7 @@ def _arrays_of(dataset: Any) -> Arrays | None:
     return None if ours is None else ours._gathered_arrays
 
 
-def _inside(dataset: Any) -> tuple[Any, list[Any]]:
+def inside(dataset: Any) -> tuple[Any, list[Any]]:
     """The dataset inside any `Subset` and `BatchDataset`, and the indices of each Subset."""
     subsets: list[Any] = []
     while (inner := inner_dataset(dataset)) is not None:
@@ -41,7 +41,7 @@ def _inside(dataset: Any) -> tuple[Any, list[Any]]:
     return dataset, subsets
 
 
-def _mapped(indices: Any, subsets: list[Any], length: int) -> Indices | None:
+def mapped(indices: Any, subsets: list[Any], length: int) -> Indices | None:
     for held in subsets:
         if (positions := index_tools.integers(indices, len(held))) is None:
             return None
@@ -49,7 +49,7 @@ def _mapped(indices: Any, subsets: list[Any], length: int) -> Indices | None:
     return index_tools.integers(indices, length)
 
 
-def _by_member(dataset: ConcatDataset[Any], indices: Indices) -> Iterator[tuple[Any, Any, Indices]]:
+def by_member(dataset: ConcatDataset[Any], indices: Indices) -> Iterator[tuple[Any, Any, Indices]]:
     """Each member that has some of the indices, a mask of those, and its own for them."""
     starts = np.array([0, *dataset.cumulative_sizes])
     members = np.searchsorted(starts, indices, side="right") - 1
@@ -59,14 +59,14 @@ def _by_member(dataset: ConcatDataset[Any], indices: Indices) -> Iterator[tuple[
 
 
 def _find_rows(dataset: Any, indices: Any) -> _Rows | None:
-    dataset, subsets = _inside(dataset)
+    dataset, subsets = inside(dataset)
     arrays = _arrays_of(dataset)
     if not arrays and not (
         inherits(dataset, ConcatDataset) and _find_rows(dataset.datasets[0], [])
     ):
         return None
     length = len(dataset.tensors[0] if isinstance(dataset, TensorDataset) and arrays else dataset)
-    if (numbers := _mapped(indices, subsets, length)) is None:
+    if (numbers := mapped(indices, subsets, length)) is None:
         return None
     if not arrays:
         return _find_across(dataset, numbers)
@@ -76,7 +76,7 @@ def _find_rows(dataset: Any, indices: Any) -> _Rows | None:
 def _find_across(dataset: ConcatDataset[Any], indices: Indices) -> _Rows | None:
     tables: list[Arrays] = []
     parts, rows = np.empty_like(indices), np.empty_like(indices)
-    for member, chosen, own in _by_member(dataset, indices):
+    for member, chosen, own in by_member(dataset, indices):
         inner = _find_rows(member, own)
         if inner is None:
             return None
@@ -106,7 +106,7 @@ def _selector_of(dataset: object, others: SelectorOf | None) -> Selector | None:
         return ours._selector
     if inherits(dataset, ConcatDataset):
         members: list[Any] = dataset.datasets  # type: ignore[attr-defined]
-        if _selector_of(_inside(members[0])[0], others):
+        if _selector_of(inside(members[0])[0], others):
             return lambda indices: _select_across(dataset, indices, others)
     return others(dataset) if others else None
 
@@ -125,13 +125,13 @@ def _select_across(
     dataset: Any, indices: Indices, others: SelectorOf | None
 ) -> BatchSkeleton | None:
     pieces, order, done = [], np.empty_like(indices), 0
-    groups = list(_by_member(dataset, indices))
-    if not all(_selector_of(_inside(member)[0], others) for member, _, _ in groups):
+    groups = list(by_member(dataset, indices))
+    if not all(_selector_of(inside(member)[0], others) for member, _, _ in groups):
         return None
     for member, chosen, own in groups:
         if (piece := select(member, own, others)) is None:
             return None
-        if not (as_ours(inner := _inside(member)[0]) or _as_single_samples(inner, piece)):
+        if not (as_ours(inner := inside(member)[0]) or _as_single_samples(inner, piece)):
             return None
         pieces.append(piece)
         order[chosen], done = np.arange(done, done + len(own)), done + len(own)
@@ -154,10 +154,10 @@ def select(
         keys = _tree.keys(found.tables[0])
         alike = all(_tree.keys(table) == keys for table in found.tables[1:])
         return _skeleton(*found) if alike else None
-    inner, subsets = _inside(dataset)
+    inner, subsets = inside(dataset)
     if (selector := _selector_of(inner, others)) is None:
         return None
-    numbers = _mapped(indices, subsets, len(inner))
+    numbers = mapped(indices, subsets, len(inner))
     return None if numbers is None else selector(numbers)
 
 

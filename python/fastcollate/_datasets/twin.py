@@ -12,68 +12,78 @@ from typing import Any
 
 from torch.compiler import is_dynamo_compiling
 
-from .._collate.receiver import receiver_for
+from .._collate.receiver import Receiver, receiver_for
 from .._compat import fetching
 from .._eager import untraced
 from .._memory import fallbacks
 from . import indices as index_tools
 from . import loading
+from .images import load_images
 from .selecting import select
-from .wrappers import Selector
 
-# Gives a dataset's selector, if it has one. It must be a module's function, so that it pickles.
-FindSelector = Callable[[Any], Selector | None]
+# Gives a dataset's `Selector` or `ImageReader`. It must be a module's function, so that it pickles.
+Find = Callable[[Any], Any]
 
 
-class _Selectors:
-    """Those of the datasets inside a twin, each made when it is first needed."""
+class _Source:
+    """A twin's original, and what `find` has given for the datasets inside it."""
 
-    def __init__(self, original: Any, find: FindSelector) -> None:
-        self.original, self.find = original, find
-        self._made: dict[int, tuple[object, Selector | None]] = {}
+    def __init__(self, original: Any, find: Find, has_images: bool) -> None:
+        self.original, self.find, self.has_images = original, find, has_images
+        self._found: dict[int, tuple[object, Any]] = {}
 
-    def of(self, dataset: object) -> Selector | None:
-        if id(dataset) not in self._made:
-            self._made[id(dataset)] = dataset, self.find(dataset)
-        return self._made[id(dataset)][1]
+    def _of(self, dataset: object) -> Any:
+        if id(dataset) not in self._found:
+            self._found[id(dataset)] = dataset, self.find(dataset)
+        return self._found[id(dataset)][1]
+
+    def load(self, indices: Any, receiver: Receiver | None) -> Any:
+        """None if the original must."""
+        if not ((isinstance(indices, list) or index_tools.is_array(indices)) and len(indices)):
+            return None
+        if self.has_images:
+            return load_images(self.original, indices, self._of, receiver)
+        if receiver is None:
+            fallbacks.count(
+                "batch not built in place", "collate_fn is not the optimized one itself"
+            )
+            return None
+        return select(self.original, indices, self._of)
 
 
 def _getitems(self: Any, indices: Any) -> Any:
     if is_dynamo_compiling():
         return untraced(_getitems)(self, indices)
-    selectors: _Selectors = self._fastcollate_selectors
-    original = selectors.original
-    if not receiver_for(*fetching.receiving_collate_fn(self)):
-        fallbacks.count("batch not built in place", "collate_fn is not the optimized one itself")
-    elif isinstance(indices, list) or index_tools.is_array(indices):
-        skeleton = select(original, indices, selectors.of) if len(indices) else None
-        if skeleton is not None:
-            return skeleton
+    source: _Source = self._fastcollate_source
+    samples = source.load(indices, receiver_for(*fetching.receiving_collate_fn(self)))
+    if samples is not None:
+        return samples
     if isinstance(indices, index_tools.SampledIndices):
         indices = indices.tolist()
-    if loading.loads_whole_batches(original):
-        return original.__getitems__(indices)
-    return [original[index] for index in indices]
+    if loading.loads_whole_batches(source.original):
+        return source.original.__getitems__(indices)
+    return [source.original[index] for index in indices]
 
 
 def _reduce(self: Any, _: int) -> tuple[Any, ...]:
-    return twin_of, (self._fastcollate_selectors.original, self._fastcollate_selectors.find)
+    source = self._fastcollate_source
+    return twin_of, (source.original, source.find, source.has_images)
 
 
 def _copy(self: Any) -> Any:
-    selectors = self._fastcollate_selectors
-    return twin_of(copy.copy(selectors.original), selectors.find)
+    original, *rest = _reduce(self, 0)[1]
+    return twin_of(copy.copy(original), *rest)
 
 
 def _deepcopy(self: Any, memo: dict[int, Any]) -> Any:
-    selectors = self._fastcollate_selectors
-    return twin_of(copy.deepcopy(selectors.original, memo), selectors.find)
+    original, *rest = _reduce(self, 0)[1]
+    return twin_of(copy.deepcopy(original, memo), *rest)
 
 
 @functools.cache
 def _twin_class(base: type) -> type:
     members = {
-        "__slots__": ("_fastcollate_selectors",),
+        "__slots__": ("_fastcollate_source",),
         "__module__": __name__,
         "__getitems__": _getitems,
         "__reduce_ex__": _reduce,
@@ -86,11 +96,11 @@ def _twin_class(base: type) -> type:
     return made
 
 
-def twin_of(dataset: object, find: FindSelector) -> Any:
+def twin_of(dataset: object, find: Find, has_images: bool = False) -> Any:
     base: type = type(dataset)
     twin: object = object.__new__(_twin_class(base))
     object.__setattr__(twin, "__dict__", vars(dataset))
-    object.__setattr__(twin, "_fastcollate_selectors", _Selectors(dataset, find))
+    object.__setattr__(twin, "_fastcollate_source", _Source(dataset, find, has_images))
     return twin
 
 

@@ -12,6 +12,7 @@ from typing import Any
 
 from .._collate import adapters
 from .._collate.replacement import Replacement
+from .._datasets.images import ImageReader
 from .._datasets.wrappers import Selector
 
 _LIBRARIES = "datasets", "monai", "tensordict", "torch_geometric", "torchvision", "transformers"
@@ -41,6 +42,10 @@ def replacement_for(collate_fn: object) -> Replacement | str | None:
 
 def selector_for(dataset: object) -> Selector | None:
     return next(_answers("selector_for", dataset), None)
+
+
+def image_reader_for(dataset: object) -> ImageReader | None:
+    return next(_answers("image_reader_for", dataset), None)
 
 
 def why_not_selected(dataset: object) -> str | None:

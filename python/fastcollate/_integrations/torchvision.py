@@ -1,14 +1,25 @@
-"""``tv_tensors``. A batch of them is what ``torch.stack`` makes: by default, a plain tensor."""
+"""Torchvision's datasets, and ``tv_tensors``.
 
+A batch of ``tv_tensors`` is what ``torch.stack`` makes: by default, a plain tensor.
+"""
+
+import functools
+import os
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
-from torchvision import tv_tensors
+from PIL import Image
+from torchvision import datasets, get_image_backend, tv_tensors
 
-from .._batch.columns import Column
+from .. import _core
+from .._batch.columns import Column, Indices
 from .._collate.adapters import TensorAdapter
 from .._compat import modes
+from .._datasets.images import ImageReader, LabelledImages
+from .._images.kinds import Kind, Pillow
+from .._images.sources import Arrays, Files, Images, open_rgb
 
 
 class _Adapter(TensorAdapter):
@@ -42,3 +53,60 @@ def adapter_for(kind: Any) -> TensorAdapter | None:
         return None
     unchanged = kind.__torch_function__.__func__ is tv_tensors.TVTensor.__torch_function__.__func__
     return _Adapter() if unchanged else None
+
+
+def _from_folder(dataset: Any, indices: Indices) -> LabelledImages:
+    paths, labels = zip(*(dataset.samples[index] for index in indices.tolist()), strict=True)
+    loader, folder = dataset.loader, datasets.folder
+    usual = loader is folder.default_loader and get_image_backend() == "PIL"
+    images: Images = Images(lambda position: loader(paths[position]), paths)
+    if (usual or loader is folder.pil_loader) and all(
+        isinstance(p, (str, os.PathLike)) for p in paths
+    ):
+        images = Files(lambda position: open_rgb(paths[position]), paths)
+    return LabelledImages(images, list(labels), dataset.transform, dataset.target_transform)
+
+
+def _from_frames(
+    dataset: Any, data: Any, indices: Indices, labels: list[Any]
+) -> LabelledImages | None:
+    if not (isinstance(data, np.ndarray) and data.dtype == np.uint8 and data.ndim > 2):
+        return None
+    pixels = _core.select_rows((data,), None, indices)
+    if pixels is None or data.shape[3:] not in ((), (3,)):
+        return None
+    kind = Kind(Pillow, 1 if data.ndim == 3 else 3)
+    images = Arrays(lambda position: Image.fromarray(data[indices[position]]), kind, pixels)
+    return LabelledImages(images, labels, dataset.transform, dataset.target_transform)
+
+
+def _from_cifar(dataset: Any, indices: Indices) -> LabelledImages | None:
+    targets = dataset.targets
+    return _from_frames(dataset, dataset.data, indices, [targets[i] for i in indices.tolist()])
+
+
+def _from_mnist(dataset: Any, indices: Indices) -> LabelledImages | None:
+    data, targets = dataset.data, dataset.targets
+    if not (type(data) is torch.Tensor and data.ndim == 3 and type(targets) is torch.Tensor):
+        return None
+    chosen = targets[torch.from_numpy(indices)]
+    if not isinstance(dataset, datasets.QMNIST):
+        labels: list[Any] = list(map(int, chosen.tolist()))
+    else:
+        labels = list(map(int, chosen[:, 0].tolist())) if dataset.compat else list(chosen)
+    return _from_frames(dataset, data.numpy(), indices, labels)
+
+
+_READERS = {
+    datasets.DatasetFolder.__getitem__: _from_folder,
+    datasets.CIFAR10.__getitem__: _from_cifar,
+    datasets.MNIST.__getitem__: _from_mnist,
+    datasets.QMNIST.__getitem__: _from_mnist,
+}
+
+
+def image_reader_for(dataset: Any) -> ImageReader | None:
+    read = _READERS.get(getattr(type(dataset), "__getitem__", None))
+    if read is None or hasattr(dataset, "__getitems__"):
+        return None
+    return functools.partial(read, dataset)

@@ -14,6 +14,7 @@ from .._batch.columns import Indices, NativeColumn, ValueColumn
 from .._batch.comparing import same
 from .._batch.picked import Form, ValueType
 from .._compat import libraries, modes
+from .._images.sources import FileColumn, Files
 from .._memory import fallbacks
 from . import columns
 from .arrow import ChunkedRows, positions_of
@@ -41,6 +42,10 @@ def _is_plain(feature: Any) -> bool:
     return kind == "ClassLabel" or (kind == "Value" and feature.dtype != "uint64")
 
 
+def _is_decoded_image(feature: Any) -> bool:
+    return type(feature).__module__ == "datasets.features.image" and bool(feature.decode)
+
+
 def is_transformed(dataset: Any) -> bool:
     """Whether its format leaves no column to us."""
     settings = dataset.format
@@ -55,6 +60,7 @@ class _Reader:
         self.data, self.mapping = dataset.data, libraries.row_mapping(dataset)
         self.format = dataset.format | {"columns": list(dataset.format["columns"])}
         self._pickers: dict[Hashable, Picker] = {}
+        self._images: dict[Hashable, Any] = {}  # for each, the dataset with that column alone
         self._rest, self._names = dataset, wanted
         if is_transformed(dataset):
             return
@@ -74,20 +80,38 @@ class _Reader:
             for name, ours in self._read_natively(np.array(ends)).items():
                 if not same(list(ours), list(theirs[name])):
                     del self._pickers[name]
-        left = [name for name in self._names if name not in self._pickers]
+        self._images = {
+            name: self._showing(dataset, [name])
+            for name in self._names
+            if self.format["type"] is None and _is_decoded_image(dataset.features[name])
+        }
+        left = [name for name in self._names if name not in {*self._pickers, *self._images}]
         self._rest = self._showing(dataset, left) if left else None
 
     def _showing(self, dataset: Any, names: Sequence[Hashable]) -> Any:
         return dataset.with_format(self.format["type"], columns=names)
 
+    def _stored_rows(self, indices: Indices) -> Indices:
+        return indices if self._order is None else self._order[indices].astype(np.int64)
+
     def _read_natively(self, indices: Indices) -> dict[Hashable, NativeColumn]:
-        rows = indices if self._order is None else self._order[indices].astype(np.int64)
-        return self._rows.read(self._pickers, rows)
+        return self._rows.read(self._pickers, self._stored_rows(indices))
+
+    def _read_images(self, name: Hashable, indices: Indices) -> NativeColumn:
+        """Still encoded, for `Transform`."""
+        dataset, column, numbers = self._images[name], self.data.column(name), indices.tolist()
+        stored = (column[row].as_py() or {} for row in self._stored_rows(indices).tolist())
+        files = [each.get("bytes") or each.get("path") or b"" for each in stored]
+        mode = dataset.features[name].mode
+        images = Files(lambda position: dataset[numbers[position]][name], files, mode, turns=True)
+        return FileColumn(images, len(files))
 
     def read(self, indices: Indices) -> dict[Hashable, NativeColumn]:
         found = self._read_natively(indices) if self._pickers else {}
+        if self._images:
+            found |= {name: self._read_images(name, indices) for name in self._images}
         if self._rest is None:
-            return found
+            return {name: found[name] for name in self._names or ()} if self._images else found
         theirs = _by_library(self._rest, indices.tolist())
         fallbacks.count("left to datasets", f"the columns {list(theirs)}")
         found |= theirs
