@@ -49,7 +49,8 @@ def comparisons(workload):
     others = [
         {"against": name, "metric": "seconds", "ratio": result["our_speedup"], "goal": None}
         for name, result in results.items()
-        if name not in shown_already and (not goals or name.endswith(("(the limit)", "by hand")))
+        if name not in shown_already
+        and (not goals or name.endswith(("(the limit)", "by hand", "no workers")))
     ]
     for goal in goals + others:
         theirs, metric = results[goal["against"]], goal["metric"]

@@ -5,6 +5,7 @@ import torch
 from . import (
     datasets,
     epochs,
+    images,
     jobs,
     library_jobs,
     loading,
@@ -22,6 +23,7 @@ def workloads() -> list[Workload]:
     modules = (
         jobs,
         library_jobs,
+        images,
         stacking,
         datasets,
         rules,

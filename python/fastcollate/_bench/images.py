@@ -1,0 +1,217 @@
+"""Image jobs, against torch with two persistent workers. They need torchvision and scikit-image."""
+
+import importlib.util
+import tarfile
+import tempfile
+from functools import partial
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import BatchSampler, Dataset, RandomSampler
+
+from .. import _core
+from .._collate.api import Collate
+from .._datasets.array import ArrayDataset
+from .._images import sources
+from .._images.transform import Transform
+from .jobs import as_it_is, optimized, shuffled
+from .workload import OURS, Goal, Trial, Workload, epoch
+
+_STOCK, _NO_WORKERS = "torch, 2 workers", "fastcollate, no workers"
+_MEAN, _STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+_PHOTOS = "astronaut", "chelsea", "coffee", "immunohistochemistry", "rocket"
+_FILES, _REPEATS = 256, 6
+_SIZES = (500, 375), (375, 500), (500, 333), (640, 480), (320, 240), (800, 600)
+
+
+def _photos(count: int, sizes: tuple[tuple[int, int], ...]) -> list[Any]:
+    """Cut from the photographs that scikit-image ships."""
+    data, pillow = import_module("skimage.data"), import_module("PIL.Image")
+    whole = [pillow.fromarray(getattr(data, name)()) for name in _PHOTOS]
+    draw, photos = np.random.default_rng(0), []
+    for number in range(count):
+        photo = whole[number % len(whole)]
+        left, top, right, bottom = draw.integers(0, 40, 4).tolist()
+        box = left, top, photo.width - right, photo.height - bottom
+        photos.append(photo.resize(sizes[number % len(sizes)], box=box))
+    return photos
+
+
+def _transform(version: str, name: str) -> Any:
+    steps = import_module("torchvision.transforms" + ".v2" * (version == "v2"))
+    geometry = {
+        "train": [steps.RandomResizedCrop(224), steps.RandomHorizontalFlip()],
+        "validation": [steps.Resize(256), steps.CenterCrop(224)],
+        "cifar": [steps.RandomCrop(32, padding=4), steps.RandomHorizontalFlip()],
+    }[name]
+    if version == "v1":
+        return steps.Compose([*geometry, steps.ToTensor(), steps.Normalize(_MEAN, _STD)])
+    floats = steps.ToDtype(torch.float32, scale=True), steps.Normalize(_MEAN, _STD)
+    return steps.Compose([steps.ToImage(), *geometry, *floats])
+
+
+def _folder(version: str, name: str, batch_size: int) -> tuple[Any, int]:
+    directory, mixed = tempfile.TemporaryDirectory(), name == "validation"
+    (root := Path(directory.name, "photos")).mkdir()
+    for number, photo in enumerate(_photos(_FILES, _SIZES if mixed else _SIZES[:1])):
+        kind = number % 20 if mixed else None
+        photo = photo.convert("L") if kind == 0 else photo
+        suffix = {1: "png", 2: "webp"}.get(kind or 0, "jpg")
+        photo.save(root / f"{number}.{suffix}", quality=90, progressive=kind == 3)
+    dataset = import_module("torchvision.datasets").ImageFolder(
+        directory.name, _transform(version, name)
+    )
+    dataset.samples *= _REPEATS
+    dataset.directory = directory
+    return dataset, batch_size
+
+
+def _cifar(batch_size: int) -> tuple[Any, int]:
+    dataset = object.__new__(import_module("torchvision.datasets").CIFAR10)  # with no download
+    planes = np.stack(_photos(512, ((32, 32),))).transpose(0, 3, 1, 2)
+    dataset.data = np.ascontiguousarray(np.tile(planes, (48, 1, 1, 1))).transpose(0, 2, 3, 1)
+    dataset.targets = [number % 10 for number in range(len(dataset.data))]
+    dataset.transform, dataset.target_transform = _transform("v1", "cifar"), None
+    return dataset, batch_size
+
+
+class _Frames(Dataset[Any]):
+    def __init__(self) -> None:
+        self.file = tempfile.TemporaryFile()  # noqa: SIM115
+        for photo in _photos(_FILES, _SIZES[:1]) * _REPEATS:
+            self.file.write(photo.tobytes())
+        self.file.flush()
+        self.frames = np.memmap(self.file, np.uint8, "r").reshape(-1, 375, 500, 3)
+        steps = import_module("torchvision.transforms")
+        self.transform = steps.Compose([steps.ToPILImage(), _transform("v1", "train")])
+
+    def __len__(self) -> int:
+        return len(self.frames)
+
+    def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
+        return self.transform(self.frames[index]), index
+
+
+def _frames(batch_size: int) -> tuple[Any, int]:
+    return _Frames(), batch_size
+
+
+def _stock(job: tuple[Any, int]) -> Trial:
+    return as_it_is(shuffled(*job, workers=2))
+
+
+def _ours(workers: int, job: tuple[Any, int]) -> Trial:
+    dataset, size = job
+    if not isinstance(dataset, _Frames):
+        return optimized(shuffled(dataset, size, workers))
+    collate = Collate({0: Transform(dataset.transform)})
+    arrays = ArrayDataset(dataset.frames, np.arange(len(dataset)))
+    return optimized(shuffled(arrays, size, workers, collate_fn=collate))
+
+
+def _with_pillow(workers: int, job: tuple[Any, int]) -> Trial:
+    """As in a build without libjpeg-turbo."""
+    vars(sources)["_decodes_as_pillow"] = bool
+    return _ours(workers, job)
+
+
+def _decoding(job: tuple[Any, int]) -> Trial:
+    """The same crops, thinned out to 32 x 32 bytes."""
+    steps = import_module("torchvision.transforms")
+    nearest = steps.InterpolationMode.NEAREST
+    job[0].transform = steps.Compose(
+        [steps.RandomResizedCrop(32, interpolation=nearest), steps.PILToTensor()]
+    )
+    return _ours(2, job)
+
+
+def _turboloader(job: tuple[Any, int]) -> Trial:
+    (dataset, size), turbo = job, import_module("turboloader")
+    path = Path(dataset.directory.name, "photos.tar")
+    with tarfile.open(path, "w", format=tarfile.USTAR_FORMAT) as archive:
+        for number, (file, _) in enumerate(dataset.samples):
+            archive.add(file, f"{number}.jpg")
+    options = {"image_size": 224, "output_format": "pytorch", "train_aug": True, "antialias": True}
+    loader = turbo.DataLoader(str(path), size, 2, True, turbo.ImageNetNormalize(), **options)
+    return epoch(loader, len(dataset) // size, has_workers=True)
+
+
+def _spdl(job: tuple[Any, int]) -> Trial:
+    """FFmpeg decodes, crops, scales and flips. Torch normalises the batch."""
+    (dataset, size), io = job, import_module("spdl.io")
+    crop, blank = dataset.transform.transforms[0], torch.empty(3, 375, 500)
+    mean, std = (255 * torch.tensor(each).view(3, 1, 1) for each in (_MEAN, _STD))
+
+    def decode(index: int) -> Any:
+        top, left, height, width = crop.get_params(blank, crop.scale, crop.ratio)
+        filters = f"crop={width}:{height}:{left}:{top},scale=224:224:flags=bilinear"
+        filters += ",hflip" * (index % 2) + ",format=rgb24"
+        return io.decode_packets(io.demux_image(dataset.samples[index][0]), filter_desc=filters)
+
+    def load(indices: list[int]) -> torch.Tensor:
+        frames: torch.Tensor = io.to_torch(io.convert_frames(list(map(decode, indices))))
+        return frames.permute(0, 3, 1, 2).contiguous().float().sub_(mean).div_(std)
+
+    torch.set_num_threads(1)
+    load([0])  # which raises without FFmpeg's libraries. The pipeline would skip every batch
+    sampler = BatchSampler(RandomSampler(dataset), size, False)
+    builder = import_module("spdl.pipeline").PipelineBuilder().add_source(sampler, continuous=True)
+    pipeline = builder.pipe(load, concurrency=2).add_sink(2).build(num_threads=2)
+    pipeline.start()
+    return epoch(pipeline, len(sampler), has_workers=True)
+
+
+def _has_libraries() -> bool:
+    try:
+        return all(map(import_module, ("torchvision", "skimage.data")))
+    except (ImportError, RuntimeError):  # torchvision does not load beside another build of torch
+        return False
+
+
+def _workload(
+    name: str, text: str, data: Any, ratio: float, ours: Any = _ours, **others: Any
+) -> Workload:
+    size, side = (512, 32) if data is _cifar else (64, 224)
+    contenders = {OURS: partial(ours, 2), _NO_WORKERS: partial(ours, 0), _STOCK: _stock, **others}
+    peers = tuple(each for each in others if not each.endswith("(the limit)"))
+    goals = Goal(ratio, (_STOCK,)), *[Goal(1.5, peers)] * bool(peers)
+    return Workload(
+        f"image-{name}",
+        f"{text}, batch {{n}}",
+        size,
+        3 * side * side * 4,
+        data,
+        contenders,
+        goals,
+        12,
+        runs_ahead=peers,
+    )
+
+
+def workloads() -> list[Workload]:
+    if not (importlib.util.find_spec("skimage") and _has_libraries()):
+        return []
+    peers = {"turboloader": ("TurboLoader", _turboloader), "spdl": ("SPDL", _spdl)}
+    others = dict(way for package, way in peers.items() if importlib.util.find_spec(package))
+    others["decoding the crops (the limit)"] = _decoding
+    train, v2 = (partial(_folder, version, "train") for version in ("v1", "v2"))
+    job = "JPEGs of 500 x 375: random resized crop to 224, flip, normalise"
+    with_turbo = [
+        _workload("train", job, train, 3.5, **others),
+        _workload("train-v2", "the same with v2 transforms on tensors", v2, 3.5),
+    ]
+    return [
+        *with_turbo * bool(_core.jpeg_decoder()),
+        _workload("train-pillow", f"{job}, decoded by Pillow", train, 2.2, _with_pillow),
+        _workload(
+            "validation",
+            "resize to 256, centre crop; six sizes, and one in five grey, progressive, PNG or WebP",
+            partial(_folder, "v1", "validation"),
+            2,
+        ),
+        _workload("memmap", "the training transform on decoded frames in a memmap", _frames, 6),
+        _workload("cifar", "CIFAR: padded random crop, flip, normalise", _cifar, 12),
+    ]
