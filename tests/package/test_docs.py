@@ -4,6 +4,7 @@ import ast
 import doctest
 import importlib
 import inspect
+import pickle
 import re
 import sys
 from pathlib import Path
@@ -15,6 +16,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 import fastcollate
 from fastcollate import _core
+from optimized import epochs
 from support import assert_same
 
 ROOT = Path(__file__).parents[2]
@@ -34,8 +36,26 @@ def run(page):
 
 @pytest.mark.parametrize("page", list(filter(samples_of, PAGES)), ids=lambda page: page.name)
 def test_code_samples_pass_their_own_checks(page, tmp_path, monkeypatch):
+    if page.name == "images.md":
+        original("torchvision")
     monkeypatch.chdir(tmp_path)
     assert "torch" in run(page)
+
+
+def test_cifar_recipe(tmp_path, monkeypatch):
+    cifar = original("torchvision.datasets").CIFAR10
+    monkeypatch.setattr(cifar, "_check_integrity", lambda _: True)
+    monkeypatch.setattr(cifar, "_load_meta", lambda _: None)
+    (folder := tmp_path / cifar.base_folder).mkdir()
+    for name, _ in cifar.train_list:
+        content = {"data": np.random.randint(0, 256, (4, 3072), np.uint8), "labels": [0, 1, 2, 3]}
+        (folder / name).write_bytes(pickle.dumps(content))
+    monkeypatch.chdir(tmp_path)
+    fast = run(ROOT / "docs/images.md")["cifar_loader"](tmp_path)
+    one_by_one = torch.utils.data.DataLoader(
+        cifar(tmp_path, transform=fast.dataset.transform), 512, True
+    )
+    assert_same(epochs(fast), epochs(one_by_one))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
