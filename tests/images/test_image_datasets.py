@@ -229,3 +229,15 @@ def test_hugging_face_image_column(tmp_path, mode):
     assert_same(seeded(list, fast), seeded(list, DataLoader(dataset, 4, collate_fn=by_hand)))
     assert not counted.fallbacks("images transformed one by one")
     assert not counted.fallbacks("left to datasets")
+
+
+def test_collate_function_gets_torchvisions_layout(folder):
+    def noisy(samples):
+        return torch.stack([image + torch.randn_like(image) for image, _ in samples])
+
+    check(folder(training(v2)), collate_fn=noisy)
+
+
+def test_patched_loader_is_used(folder, monkeypatch):
+    monkeypatch.setattr(torchvision.datasets.folder, "pil_loader", lambda _: picture(9, 9))
+    check(folder(training()), False)

@@ -1,5 +1,6 @@
 """`Transform` against torchvision: pixels, types, errors and random draws."""
 
+import io
 import pickle
 
 import numpy as np
@@ -7,7 +8,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from PIL import Image
+from PIL import Image, ImageOps
 from torch.utils.data import DataLoader, default_collate
 
 import fastcollate
@@ -279,3 +280,38 @@ def test_anything_but_a_transform_is_refused():
     for given_value in (3, v1.ToTensor):
         with pytest.raises(TypeError, match="expected a transform"):
             Transform(given_value)
+
+
+@pytest.mark.parametrize("tensors_first", [False, True])
+def test_later_steps_get_torchvisions_layout(tensors_first):
+    steps = [v2.RandomCrop(16, 4, True), v2.RandomResizedCrop(12)]
+    steps.insert(0 if tensors_first else 2, v2.ToImage())
+    check(v2.Compose([*steps, v2.ToDtype(torch.float32, scale=True), v2.GaussianNoise()]), PICTURES)
+
+
+def test_later_steps_get_a_whole_pil_image():
+    def marked(image):
+        assert type(image) is Image.Image
+        image.load()[0, 0] = 255
+        return image
+
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    files = [encoded(PICTURES[0], exif=exif), encoded(PICTURES[0], "PNG", exif=exif)]
+    steps = [v1.Resize((9, 12)), ImageOps.exif_transpose, marked, v1.ToTensor()]
+    for transform in (v1.Compose(steps), v1.Compose(steps[2:])):
+        check(transform, list(map(opened, files)), files)
+    check(v1.Compose(steps), [PICTURES[0].convert("L")])
+
+
+def test_fill_that_torchvision_refuses():
+    crop = v1.RandomCrop(64, pad_if_needed=True, fill=(1, 2, 3))
+    check(v1.Compose([v1.PILToTensor(), crop, v1.ConvertImageDtype(torch.float32)]), PICTURES[2:3])
+
+
+@pytest.mark.parametrize("wrap", [lambda image: image, lambda image: [PICTURES[0], image]])
+def test_image_that_is_only_opened_gives_its_error(wrap):
+    data = bytearray(encoded(PICTURES[0], "PNG"))
+    data[60:90] = bytes(range(200, 230))
+    with pytest.raises(OSError, match="data stream"):
+        Transform(training())(wrap(Image.open(io.BytesIO(data))))

@@ -72,8 +72,9 @@ def load_images(
     labels: list[Any] = []
     transforms_labels = any(read.target_transform is not None for read in found)
     target = receiver.target() if receiver else scratch()
+    as_samples = receiver is None or receiver.shows_values
     after_row = (lambda row: labels.append(label(row))) if transforms_labels else None
-    if (done := render_batch(groups, target, after_row)) is None:
+    if (done := render_batch(groups, target, after_row, as_samples)) is None:
         groups[0].pipeline.count_as_fallback()
         places = zip(indices, owners.tolist(), positions.tolist(), strict=True)
         return [
@@ -85,7 +86,7 @@ def load_images(
 
     only_stacks = receiver and receiver.only_stacks and not collation.anything_registered()
     is_plain = done.kind.form is torch.Tensor or (only_stacks and done.stacks_to_plain_tensor())
-    if not (receiver and is_plain):
+    if as_samples or not is_plain:
         return list(zip(done.samples(), labels, strict=True))
     layout = FieldLayout(torch.Tensor, tuple(done.rows.tensor.shape[1:]), done.kind.dtype)
     columns: dict[Path, NativeColumn] = {

@@ -26,6 +26,7 @@ class Group(NamedTuple):
 class Rendered(NamedTuple):
     rows: _core.Rows
     kind: Kind  # of a sample
+    channels_last: bool
 
     def stacks_to_plain_tensor(self) -> bool:
         """Torchvision can be set to keep its own type."""
@@ -34,7 +35,7 @@ class Rendered(NamedTuple):
         )
 
     def samples(self) -> list[torch.Tensor]:
-        tensor = self.rows.tensor
+        tensor = self.rows.tensor.permute(0, 3, 1, 2) if self.channels_last else self.rows.tensor
         return [self.kind.of(tensor[row]) for row in range(len(tensor))]
 
 
@@ -58,23 +59,30 @@ def render_batch(
     groups: Sequence[Group],
     target: _core.Target,
     after_row: Callable[[int], None] | None = None,
+    as_samples: bool = False,
 ) -> Rendered | None:
     """None, with the generator as it was, if the images must be done one by one.
 
     That goes for any error too: it then comes again, at its own sample and after the same draws.
+    `as_samples`: the user's code gets the rows, so they have the layout that torchvision gives.
     """
-    generator, state = torch.default_generator, None
+    generator, state, planned = torch.default_generator, None, None
     try:
         if (works := _works(groups, target)) is None:
             return None
         state = generator.get_state()
         if (plans := rendering.plan(works, generator, after_row)) is None:
             return None
+        planned = generator.get_state()
         kind, count = works[0].stretch.result, sum(len(work.rows) for work in works)
-        rows = _core.Rows(count, (kind.channels, *plans.size), kind.dtype, target)
-        rendering.render(works, plans, rows.tensor, False, target)
+        last = as_samples and kind.channels_last
+        shape = (*plans.size, kind.channels) if last else (kind.channels, *plans.size)
+        rows = _core.Rows(count, shape, kind.dtype, target)
+        rendering.render(works, plans, rows.tensor, last, target)
     except Exception:
         if state is not None:
-            generator.set_state(state)
+            rendering.rewind(
+                generator, state, generator.get_state() if planned is None else planned
+            )
         return None
-    return Rendered(rows, kind)
+    return Rendered(rows, kind, last)

@@ -35,7 +35,9 @@ class Kind(NamedTuple):
             return array if self.channels_last else array[..., 0]
         from PIL import Image
 
-        return Image.fromarray(array[..., 0] if self.channels == 1 else array)
+        return (
+            Image.fromarray(array[..., 0]).copy() if self.channels == 1 else Image.fromarray(array)
+        )
 
     def empty(self, height: int, width: int) -> tuple[torch.Tensor, torch.Tensor]:
         """Contiguous memory for an image, and that as (C, H, W)."""

@@ -6,7 +6,6 @@ those steps on made-up images.
 """
 
 import itertools
-import warnings
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -21,7 +20,7 @@ from .._collate.replacement import name_of
 from .._compat import modes
 from .._memory import fallbacks
 from . import steps as torchvision_steps
-from .kinds import Kind, kind_of, pixels_of
+from .kinds import Kind, Pillow, kind_of, pixels_of
 from .rendering import Stretch, render_one
 from .sources import Files, Images, Part, images_of
 
@@ -39,7 +38,7 @@ def _compile(steps: Sequence[Any], kind: Kind) -> Stretch | None:
     """As many of the steps as make a stretch."""
     ramp = torch.arange(256, dtype=torch.uint8).view(16, 16).expand(kind.channels, 16, 16)
     probe, table, length, maps_values = _made_up(kind, ramp), ramp, 0, False
-    geometry = []
+    geometry, moves_tensors = [], False
     for step in steps:
         try:
             if torchvision_steps.is_geometric(step):
@@ -47,6 +46,7 @@ def _compile(steps: Sequence[Any], kind: Kind) -> Stretch | None:
                 if maps_values and not described.only_moves_pixels:
                     break
                 geometry.append(described)
+                moves_tensors |= kind.is_tensor
             else:
                 after = kind_of(probe := step(probe))
                 if after is None or (values := pixels_of(probe, after)).shape != ramp.shape:
@@ -61,7 +61,7 @@ def _compile(steps: Sequence[Any], kind: Kind) -> Stretch | None:
         return None
     entries = table.contiguous().view(torch.uint8).numpy().tobytes()
     program = _core.ImageProgram(geometry, entries, kind.channels)
-    return Stretch(length, tuple(geometry), program, kind, maps_values)
+    return Stretch(length, tuple(geometry), program, kind, maps_values, moves_tensors)
 
 
 class _DrawingFrom(TorchFunctionMode):
@@ -77,10 +77,11 @@ class _DrawingFrom(TorchFunctionMode):
         return func(*args, **(kwargs or {}) | ({"generator": self._generator} if draws else {}))
 
 
-def _agrees(stretch: Stretch, steps: Sequence[Any], kind: Kind) -> bool:
+def _verified(stretch: Stretch, steps: Sequence[Any], kind: Kind) -> Stretch | None:
+    """With the layout that the steps gave."""
     side = max([16, *(max(step.size + step.padding) for step in stretch.steps)])
     side, noise = min(side, _LARGEST_PROBE), np.random.default_rng(0)
-    compared = False
+    verified = None
     for seed, size in enumerate([(side + 5, side + 18), (side * 3 // 2 + 21, side + 3)]):
         image = _made_up(
             kind, torch.from_numpy(noise.integers(0, 256, (kind.channels, *size), np.uint8))
@@ -94,25 +95,23 @@ def _agrees(stretch: Stretch, steps: Sequence[Any], kind: Kind) -> bool:
             for step in steps:
                 image = step(image)
         found = kind_of(image)
-        compared = (
+        if not (
             found is not None
             and found.form is stretch.result.form
             and same(pixels_of(result, found), pixels_of(image, found))
             and torch.equal(ours.get_state(), theirs.get_state())
-        )
-        if not compared:
-            break
-    return compared
+        ):
+            return None
+        verified = stretch._replace(result=found)
+    return verified
 
 
 def _checked(steps: Sequence[Any], kind: Kind) -> Stretch | None:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        stretch = _compile(steps, kind)
-        try:
-            return stretch if stretch and _agrees(stretch, steps[: stretch.length], kind) else None
-        except Exception:
-            return None
+    stretch = _compile(steps, kind)
+    try:
+        return stretch and _verified(stretch, steps[: stretch.length], kind)
+    except Exception:
+        return None
 
 
 def _only_part(images: Images, position: int) -> Part | None:
@@ -166,18 +165,26 @@ class Pipeline:
         """How many steps were done, and the image after them."""
         try:
             part = _only_part(images, position)
-        except Exception:  # loading it raises the right one
+        except Exception:
+            images.load(position)  # which raises the right one
             return 0, None
         if part is None or (stretch := self.stretch(start, part.kind)) is None:
             return 0, None
+        if stretch.moves_tensors and start + stretch.length < len(self.steps):
+            return 0, None  # the steps that follow may depend on the layout, as noise does
         if part.pixels is None:  # which may fail, and must do so before anything is drawn
-            images = images_of([images.load(position)])
+            images, position = images_of([images.load(position)]), 0
             if (
                 part := _only_part(images, 0)
             ) is None or part.kind.channels != stretch.result.channels:
                 return 0, None
         result = render_one(stretch, part, images.load, torch.default_generator)
-        return (0, None) if result is None else (stretch.length, result)
+        if result is None:
+            return 0, None
+        keeps_info = part.kind.form is stretch.result.form is Pillow
+        if keeps_info and not any(step.pads for step in stretch.steps):  # such as EXIF
+            result.info = images.info(position)
+        return stretch.length, result
 
     def count_as_fallback(self) -> None:
         cause = ", ".join(self.unknown_steps) or "their settings, modes or sizes are unusual"

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -26,6 +26,7 @@ class Stretch(NamedTuple):
     program: _core.ImageProgram
     result: Kind
     maps_values: bool
+    moves_tensors: bool  # if so, torch's layout of the result depends on the sizes and the draws
 
 
 class Work(NamedTuple):
@@ -106,16 +107,23 @@ def render(
     RowThreadPool(min(target.threads, len(tasks))).run(len(tasks), lambda number: tasks[number]())
 
 
-def render_one(stretch: Stretch, part: Part, load: Load, generator: torch.Generator) -> object:
+def rewind(generator: torch.Generator, state: torch.Tensor, planned: torch.Tensor) -> None:
+    """Unless another thread has drawn since the plans were made."""
+    if torch.equal(generator.get_state(), planned):
+        generator.set_state(state)
+
+
+def render_one(stretch: Stretch, part: Part, load: Load, generator: torch.Generator) -> Any:
     """The image after those steps. None, with nothing drawn, if the engine cannot plan them."""
     works = [Work(stretch, part, np.zeros(1, np.int64), load)]
     state = generator.get_state()
     if (plans := plan(works, generator)) is None:
         return None
     memory, pixels = stretch.result.empty(*plans.size)
+    planned = generator.get_state()
     try:
         render(works, plans, memory, stretch.result.channels_last, _ONE_THREAD)
     except Exception:  # a damaged file, at which the user's code would have drawn nothing yet
-        generator.set_state(state)
+        rewind(generator, state, planned)
         raise
     return stretch.result.of(pixels)

@@ -38,6 +38,10 @@ class Images:
         """Those images. None unless the engine can take them all."""
         return None
 
+    def info(self, position: int) -> dict[Any, Any]:
+        """Pillow's."""
+        return dict(self.load(position).info)
+
     def name(self, position: int) -> str | None:
         """The path that it came from."""
         file = self._files[position] if self._files else None
@@ -76,13 +80,28 @@ def _grouped(found: list[tuple[int, int, tuple[int, int], _core.Jpeg | None]]) -
 class Loaded(Images):
     """PIL images."""
 
+    def __init__(self, images: Sequence[Any]) -> None:
+        errors: dict[int, Exception] = {}  # Pillow raises only at the first try
+
+        def load(position: int) -> Any:
+            if position in errors:
+                raise errors.pop(position)
+            return images[position]
+
+        super().__init__(load)
+        self._errors = errors
+
     def parts(self, positions: Indices, target: _core.Target) -> list[Part] | None:
         found: list[Any] = []
         for position in positions.tolist():
             image = self.load(position)
             if (kind := kind_of(image)) is None or kind.form is not Pillow:
                 return None
-            image.load()  # here, since images that are only opened may share a file
+            try:
+                image.load()  # here, since images that are only opened may share a file
+            except Exception as error:
+                self._errors[position] = error
+                raise
             found.append((position, kind.channels, image.size[::-1], None))
         return _grouped(found)
 
@@ -92,9 +111,7 @@ def open_rgb(file: Any) -> Any:
     from PIL import Image
 
     with io.BytesIO(file) if isinstance(file, bytes) else open(file, "rb") as stream:
-        image = Image.open(stream)
-        image.load()
-        return image if image.mode == "RGB" else image.convert("RGB")
+        return Image.open(stream).convert("RGB")
 
 
 @functools.cache
@@ -153,6 +170,13 @@ class Files(Images):
             found.append((position, wanted, size, jpeg))
         return _grouped(found)
 
+    def info(self, position: int) -> dict[Any, Any]:
+        from PIL import Image
+
+        file = self._files[position]
+        with Image.open(io.BytesIO(file) if isinstance(file, bytes) else file) as image:
+            return dict(image.info)
+
     def _ask_pillow(self, file: Any) -> tuple[tuple[int, int], int]:
         """The size, and the channels or 0."""
         from PIL import ExifTags, Image
@@ -204,7 +228,7 @@ def images_of(values: Sequence[Any]) -> Images:
     if all(map(is_file, values)):
         return Files(load, values)
     if all(map(is_image, values)):
-        return Loaded(load)
+        return Loaded(values)
     kinds = set(map(kind_of, values))
     if len(kinds) == 1 and (kind := kinds.pop()) and kind.dtype is torch.uint8:
         is_subclass = kind.is_tensor and kind.form is not torch.Tensor

@@ -68,6 +68,10 @@ class Step(NamedTuple):
         return self.kind in (Action.RESIZE, Action.RESIZE_SHORT, Action.RANDOM_RESIZED_CROP)
 
     @property
+    def pads(self) -> bool:
+        return any(self.padding) or self.kind == Action.PAD
+
+    @property
     def only_moves_pixels(self) -> bool:
         """Whether it may change places with any step that maps values."""
         return self.kind in (Action.FLIP_ACROSS, Action.FLIP_DOWN)
@@ -162,6 +166,9 @@ def _resizing(step: Any, kind: Kind, is_v2: bool) -> dict[str, Any]:
 
 def _padding(step: Any, kind: Kind, is_v2: bool) -> dict[str, Any]:
     if step.padding_mode not in _BORDERS:
+        raise Unusual
+    takes_colour = not kind.is_tensor or (is_v2 and step.padding_mode == "constant")
+    if isinstance(step.fill, (list, tuple)) and not takes_colour:
         raise Unusual
     padding = _repeated(_integers(step.padding or 0), 4)
     if is_v2 and type(step).__name__ == "RandomCrop":  # which has left, right, top, bottom

@@ -55,14 +55,18 @@ def adapter_for(kind: Any) -> TensorAdapter | None:
     return _Adapter() if unchanged else None
 
 
+def _are_unpatched(*functions: Any) -> bool:
+    modules = (getattr(each, "__globals__", {}).get("__name__", "") for each in functions)
+    return all(module.startswith("torchvision.") for module in modules)
+
+
 def _from_folder(dataset: Any, indices: Indices) -> LabelledImages:
     paths, labels = zip(*(dataset.samples[index] for index in indices.tolist()), strict=True)
     loader, folder = dataset.loader, datasets.folder
-    usual = loader is folder.default_loader and get_image_backend() == "PIL"
+    chosen = loader is folder.default_loader and get_image_backend() == "PIL"
+    usual = (chosen or loader is folder.pil_loader) and _are_unpatched(loader, folder.pil_loader)
     images: Images = Images(lambda position: loader(paths[position]), paths)
-    if (usual or loader is folder.pil_loader) and all(
-        isinstance(p, (str, os.PathLike)) for p in paths
-    ):
+    if usual and all(isinstance(p, (str, os.PathLike)) for p in paths):
         images = Files(lambda position: open_rgb(paths[position]), paths)
     return LabelledImages(images, list(labels), dataset.transform, dataset.target_transform)
 
@@ -106,7 +110,7 @@ _READERS = {
 
 
 def image_reader_for(dataset: Any) -> ImageReader | None:
-    read = _READERS.get(getattr(type(dataset), "__getitem__", None))
-    if read is None or hasattr(dataset, "__getitems__"):
+    read = _READERS.get(method := getattr(type(dataset), "__getitem__", None))
+    if read is None or hasattr(dataset, "__getitems__") or not _are_unpatched(method):
         return None
     return functools.partial(read, dataset)
