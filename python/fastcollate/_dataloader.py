@@ -1,20 +1,27 @@
 """`DataLoader`."""
 
+import contextlib
+import copy
 import functools
 import inspect
+import numbers
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, TypeVar
 
 import torch
 from torch.utils import data as torch_data
 
 from ._collate.api import stack
-from ._compat import loaders
+from ._compat import fetching, loaders
 from ._eager import eager
 from ._errors import ArgumentError, ArgumentTypeError, integer_argument
 from ._loader.config import LoaderConfig, LoaderExtras
 from ._loader.iterator import Iterator, StartupStats
+from ._loader.resume import checking, random_states
+from ._loader.resume.order import nested, own_generators
+from ._loader.resume.progress import Progress
+from ._loader.resume.recorder import load_into
 from ._loader.sampling import as_arrays
 from ._memory import accelerator
 from ._tuning.auto import choose_worker_count
@@ -40,6 +47,9 @@ class DataLoader(torch_data.DataLoader[_Sample_co], LoaderExtras):
         device: Where the batches' tensors are to be. A CUDA device gets them one batch ahead, on a
             side stream.
     """
+
+    _progress: Progress | None = None  # of the latest iterator
+    _loaded_state: dict[str, Any] | None = None  # for the next one
 
     def __init__(
         self,
@@ -79,9 +89,7 @@ class DataLoader(torch_data.DataLoader[_Sample_co], LoaderExtras):
         self.device = None if device is None else _device_argument(device)
         if split_batches and num_workers and prefetch_factor is None:
             prefetch_factor = 1
-        count = (
-            1 if num_workers == "auto" else integer_argument("num_workers", num_workers, least=0)
-        )
+        count = 1 if num_workers == "auto" else _count_argument(num_workers)
         super().__init__(
             dataset,
             batch_size,
@@ -109,16 +117,17 @@ class DataLoader(torch_data.DataLoader[_Sample_co], LoaderExtras):
     @property
     def num_workers(self) -> int:
         if vars(self)["num_workers"] == "auto":
-            count = vars(self)["num_workers"] = choose_worker_count(
-                LoaderConfig.of(self, num_workers=0)
-            )
-            if count and self.prefetch_factor is None:
-                self.prefetch_factor = 2
+            self._settle(choose_worker_count(LoaderConfig.of(self, num_workers=0)))
         return vars(self)["num_workers"]  # type: ignore[no-any-return]
 
     @num_workers.setter
     def num_workers(self, count: int) -> None:
         vars(self)["num_workers"] = count
+
+    def _settle(self, count: int) -> None:
+        vars(self)["num_workers"] = count
+        if count and self.prefetch_factor is None:
+            self.prefetch_factor = 2
 
     @functools.cached_property
     def _startup_stats(self) -> StartupStats:
@@ -138,13 +147,76 @@ class DataLoader(torch_data.DataLoader[_Sample_co], LoaderExtras):
 
     def _get_iterator(self) -> Any:
         config = LoaderConfig.of(self, num_workers=self.num_workers)
+        progress, quicker = config.progress(), config.index_sampler
         if not config.split_batches:
-            config = config.replace(index_sampler=as_arrays(config.index_sampler, config.dataset))
-        length = loaders.reported_length(self)
-        if not config.num_workers and config.device is None and length is None:
-            return iter(config.torch_loader())
+            quicker = as_arrays(quicker, config.dataset)
+        config = config.replace(
+            index_sampler=progress.follow(config.index_sampler, quicker, config.generator)
+        )
+        if (state := self._loaded_state) is not None:
+            progress.resume(state, self._is_own_rank(state), config.persistent_workers)
+        self._progress, self._loaded_state = progress, None
+        if not (config.num_workers or config.is_iterable) and config.device is None:
+            return iter(
+                config.replace(generator=progress.seed_generator(config.generator)).torch_loader()
+            )
         self._warn_of_startup()
-        return Iterator(config.replace(prefetch_factor=config.depth), self._startup_stats, length)
+        config, length = config.replace(prefetch_factor=config.depth), loaders.reported_length(self)
+        return Iterator(config, self._startup_stats, length, progress)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Where the latest iterator is: after the last batch that it returned.
+
+        The state is small, and plain as far as the dataset's and the sampler's own are.
+        """
+        if self._loaded_state is not None:
+            return copy.deepcopy(self._loaded_state)
+        batches = None
+        if fetching.called_by_lightning():  # which counts the batches, and never asks past the last
+            with contextlib.suppress(TypeError, NotImplementedError):
+                batches = len(self)
+        if self._progress is not None:
+            state = self._progress.state(batches)
+        else:
+            random = random_states.capture(self._generators())
+            state = {"finished": True, "random": random, "readers": [], "samplers": None}
+        return checking.describe(self) | {"workers": vars(self)["num_workers"]} | state
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Has the next iterator go on from there, or start a new epoch if that one had ended.
+
+        It also puts the global generators of torch, Python and NumPy back as they were.
+
+        Raises:
+            CollateError: If the state is from a newer version, or a loader with other batches.
+        """
+        if isinstance(state, Mapping) and not state:
+            self._loaded_state = self._progress = self._iterator = None
+            return
+        checking.check_format(state)
+        count = state["workers"] if vars(self)["num_workers"] == "auto" else self.num_workers
+        # Between epochs, Lightning has always let a run resume with other batches.
+        if not (state["finished"] and fetching.called_by_lightning()):
+            in_processes = self.worker_method != "thread" and count != "auto"
+            checking.check_fit(state, self, max(count, 1) if in_processes else 1)
+        if count != "auto":
+            self._settle(count)
+        self._loaded_state = state = copy.deepcopy(dict(state))
+        self._progress = self._iterator = None
+        if state["finished"] and self._is_own_rank(state):
+            random_states.restore(state["random"], self._generators())
+            for position, sampler in enumerate(nested(loaders.index_sampler(self))):
+                load_into(sampler, (state["samplers"] or {}).get("states", ()), position)
+
+    def _generators(self) -> dict[str, Any]:
+        return random_states.GLOBAL | own_generators(loaders.index_sampler(self), self.generator)
+
+    def _is_own_rank(self, state: Mapping[str, Any]) -> bool:
+        """Lightning gives every rank the state of the first."""
+        return bool(state["rank"] == checking.describe(self)["rank"])
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_progress"}
 
     def check_worker_number_rationality(self) -> None:
         """Threads that wait on I/O should outnumber the CPUs."""
@@ -162,6 +234,12 @@ class DataLoader(torch_data.DataLoader[_Sample_co], LoaderExtras):
                 'worker_method="thread" if the dataset is thread-safe.',
                 stacklevel=5,
             )
+
+
+def _count_argument(count: Any) -> int:
+    """Torch takes a flag or 0.0 too, and has its own words for a negative number."""
+    is_whole = isinstance(count, numbers.Real) and float(count).is_integer()
+    return int(count) if is_whole else integer_argument("num_workers", count, least=0)
 
 
 def _device_argument(device: Any) -> torch.device:

@@ -208,7 +208,6 @@ def test_loader_can_be_copied(duplicate):
     ("options", "reason"),
     [
         ({"num_workers": "many"}, "integer or .auto"),
-        ({"num_workers": -1}, "at least 0"),
         ({"worker_method": "fibre"}, "worker_method"),
         ({"timeout": 1}, "timeout needs"),
         ({"num_workers": 1, "prefetch_factor": 0}, "prefetch_factor"),

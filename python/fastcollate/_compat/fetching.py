@@ -34,6 +34,22 @@ def make_fetcher(
     return fetcher
 
 
+def stream_of(fetcher: Any) -> Any:
+    """The iterator that a fetcher has taken from an iterable dataset."""
+    return fetcher.dataset_iter
+
+
+def has_ended(fetcher: Any) -> bool:
+    return bool(getattr(fetcher, "ended", False))
+
+
+def called_by_lightning() -> bool:
+    """For a method of the loader."""
+    frame = _frame(1).f_back if _frame else None
+    module = str(frame.f_globals.get("__name__")) if frame else ""
+    return module.partition(".")[0] in ("lightning", "pytorch_lightning")
+
+
 def _iterator_pins(fetch: FrameType) -> bool:
     caller = fetch.f_back
     if caller is None or caller.f_code.co_name not in ("_next_data", "fetch_batch"):

@@ -27,6 +27,11 @@ def reported_length(loader: DataLoader[Any]) -> int | None:
     return getattr(loader, "_IterableDataset_len_called", None)
 
 
+def fetcher_of(iterator: object) -> Any:
+    """That of torch's iterator without workers."""
+    return attribute(iterator, "_dataset_fetcher", "loading a stream")
+
+
 def stock_loader(
     dataset: object, indices: Iterable[Any], batched: bool, context: object = None, **arguments: Any
 ) -> DataLoader[Any]:

@@ -1,5 +1,6 @@
 """Whole batches: each is fetched by one process or thread, or by the consumer itself."""
 
+import functools
 import itertools
 from collections import Counter
 from collections.abc import Iterator
@@ -7,29 +8,58 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data import IterableDataset
 
 from .. import _tree
-from .._compat import tensors
-from .._compat.fetching import Fetcher, make_fetcher
-from .._compat.loaders import pin_batch
+from .._compat import tensors, thread_generators
+from .._compat.fetching import Fetcher, has_ended, make_fetcher, stream_of
+from .._compat.loaders import fetcher_of, pin_batch
+from .._compat.thread_generators import Seeded
 from .._memory import pinning, settings
 from .config import LoaderConfig
+from .resume import random_states
+from .resume.progress import Progress
 from .scheduler import Scheduler
 from .source import END, Failure
 from .workers.threads import stop_if_cancelled
 
 
+class _Ended(IterableDataset[Any]):
+    def __iter__(self) -> Iterator[Any]:
+        return iter(())
+
+
 class InlineSource:
     """A `Source` with no workers. It lasts for one epoch."""
 
-    def __init__(self, config: LoaderConfig) -> None:
+    def __init__(self, config: LoaderConfig, progress: Progress) -> None:
+        config = config.replace(generator=progress.seed_generator(config.generator))
+        self._progress = progress
+        self._recorder = recorder = progress.recorder(True) if config.is_iterable else None
+        if recorder is not None:
+            recorder.begin()
+            config = config.replace(dataset=_Ended()) if recorder.ended else config
         self._batches: Iterator[Any] = iter(config.torch_loader())
+        if recorder is not None:
+            self._fetcher = fetcher_of(self._batches)
+            recorder.opened(stream_of(self._fetcher), self._batches.__next__)
+            random_states.restore(progress.resumed_random)
+            progress.live = recorder.snapshot
 
     def take(self) -> Any:
         try:
-            return next(self._batches, END)
+            batch = next(self._batches, END)
         except Exception as error:
-            return Failure(error)
+            batch = Failure(error)
+        if (recorder := self._recorder) is not None:
+            recorder.ended = batch is END or has_ended(self._fetcher)
+            if batch is not END:
+                self._progress.count += 1
+                self._progress.readers[0].taken = recorder.reads = recorder.reads + 1
+        try:
+            return batch
+        finally:
+            del batch  # an error's traceback holds this frame
 
     def restart(self) -> None:
         raise NotImplementedError
@@ -38,6 +68,9 @@ class InlineSource:
         return False
 
     def close(self, *, abruptly: bool = False) -> None:
+        if self._recorder is not None:  # before the stream is dropped, which may change its state
+            self._progress.readers[0].note(self._recorder.snapshot())
+        self._progress.live = self._recorder = self._fetcher = None
         self._batches = iter(())
 
 
@@ -51,7 +84,10 @@ class _Cancellable(list[Any]):
 class _FetchBatch:
     """A worker's job. Gives `END` for each task from the end of an iterable to the next epoch."""
 
-    def __init__(self, config: LoaderConfig, pins: bool) -> None:
+    def __init__(self, config: LoaderConfig, pins: bool, progress: Progress) -> None:
+        self._progress = progress if config.uses_threads else None  # for the batches' seeds
+        records = config.is_iterable or not config.uses_threads
+        self._recorder = progress.recorder(not config.uses_threads) if records else None
         self._arguments = config.dataset, config.batched, config.collate_fn, config.drop_last
         self._is_iterable, threads = config.is_iterable, config.uses_threads
         self._pin_memory = pins  # as on torch's iterators, where our collate functions look for it
@@ -59,25 +95,51 @@ class _FetchBatch:
         self._cancellable = threads and by_sample
         self._current: tuple[int, Fetcher | None] = -1, None  # an epoch, and its fetcher until END
 
-    def __call__(self, task: tuple[int, Any, pinning.Stock | None]) -> Any:
-        epoch, indices, stock = task
+    def __call__(self, task: tuple[int, int, Any, pinning.Stock | None]) -> Any:
+        epoch, number, indices, stock = task
         if stock is not None:
             pinning.use_stock(stock)
-        return self.fetch_batch(epoch, indices)
+        if self._current[0] != epoch:
+            self._begin(epoch, indices)
+        batch = self.fetch_batch(number, indices)
+        return self._recorder.mark(batch) if self._recorder else batch
 
-    def fetch_batch(self, epoch: int, indices: Any) -> Any:
-        known, fetcher = self._current
-        if known != epoch:
-            self._current = _, fetcher = epoch, make_fetcher(*self._arguments)
+    def _seed(self, number: int) -> None:
+        if self._progress is not None:
+            thread_generators.use(Seeded(functools.partial(self._progress.seed, number)))
+
+    def _begin(self, epoch: int, indices: Any) -> None:
+        recorder = self._recorder
+        if recorder is not None:
+            recorder.begin()
+            self._seed(-1)
+        fetcher = None if recorder and recorder.ended else make_fetcher(*self._arguments)
+        self._current = epoch, fetcher
+        if recorder and fetcher and self._is_iterable:
+
+            def read_again() -> None:
+                self._seed(recorder.reads)
+                fetcher.fetch(indices)
+
+            recorder.opened(stream_of(fetcher), read_again)
+
+    def fetch_batch(self, number: int, indices: Any) -> Any:
+        epoch, fetcher = self._current
         if fetcher is None:
             return END
+        self._seed(number)
+        stream = self._recorder if self._is_iterable else None
         try:
             return fetcher.fetch(_Cancellable(indices) if self._cancellable else indices)
         except StopIteration:
-            if not self._is_iterable:
+            if stream is None:
                 raise
             self._current = epoch, None
             return END
+        finally:
+            if stream is not None:
+                stream.reads += 1
+                stream.ended = self._current[1] is None or has_ended(fetcher)
 
 
 class _ThreadPinning:
@@ -128,7 +190,7 @@ class BatchScheduler(Scheduler):
     One thread reads an iterable: ``get_worker_info`` cannot tell several which share to take.
     """
 
-    def __init__(self, config: LoaderConfig) -> None:
+    def __init__(self, config: LoaderConfig, progress: Progress) -> None:
         self._pending: dict[int, int] = {}  # the worker of each batch not yet taken, oldest first
         self._arrived: dict[int, Any] = {}
         if config.is_iterable and config.uses_threads:
@@ -136,12 +198,12 @@ class BatchScheduler(Scheduler):
             config = config.replace(num_workers=1, prefetch_factor=depth)
         pins = config.uses_threads and config.pin_memory and pinning.possible()
         self._pinning = _ThreadPinning(pins) if config.uses_threads else None
-        super().__init__(_FetchBatch(config, pins), config)
+        super().__init__(_FetchBatch(config, pins, progress), config, progress)
 
     def _begin(self, indices: Iterator[Any]) -> None:
         workers = range(self.config.num_workers)
         self._indices, self._numbers = indices, itertools.count()
-        self._turns = itertools.cycle(workers)
+        self._turns = self._workers_in_turn()
         self._loads = dict.fromkeys(workers, 0)  # pending batches, of the workers that go on
         for _ in range(self.config.depth * len(workers)):
             self._send_next()
@@ -166,7 +228,7 @@ class BatchScheduler(Scheduler):
         self._pending[number := next(self._numbers)] = worker
         loads[worker] += 1
         stock = self._pinning.stock_for(number) if self._pinning else None
-        self._send(worker, number, (self._epoch, indices, stock))
+        self._send(worker, number, (self._epoch, self.progress.number(number), indices, stock))
 
     def _wait(self) -> tuple[int, Any]:
         """The batch that is next, and its number."""
@@ -181,13 +243,23 @@ class BatchScheduler(Scheduler):
         while self._pending:
             number, batch = self._wait()
             worker = self._pending.pop(number)
+            batch = self.progress.unmarked(worker, batch)
             if self._pinning:
                 batch = self._pinning.finish(number, batch)
             if batch is END:
                 self._loads.pop(worker, None)
             elif worker in self._loads:
                 self._loads[worker] -= 1
+            if batch is not END:
+                self._note_received(number, worker)
             self._send_next()
             if batch is not END:
                 return batch
         return END
+
+    def _note_received(self, number: int, worker: int) -> None:
+        progress, is_stream = self.progress, self.config.is_iterable
+        progress.received(progress.count if is_stream else number)
+        progress.turn = worker + 1
+        if is_stream:
+            progress.readers[worker].taken += 1

@@ -8,6 +8,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, IterDataPipe, MapDataPipe
 
 from .._compat import loaders
+from .resume.progress import Progress
 
 # Torch's arguments that its iterators read as they are.
 PASSED_ON = (
@@ -94,6 +95,18 @@ class LoaderConfig:
     @property
     def uses_threads(self) -> bool:
         return self.worker_method == "thread"
+
+    @property
+    def processes(self) -> int:
+        """How many have their own copy of the dataset."""
+        return 0 if self.uses_threads else self.num_workers
+
+    def progress(self) -> Progress:
+        """For a new iterator."""
+        mode = f"{self.num_workers} {self.worker_method}" + " split" * self.split_batches
+        progress = Progress(self.dataset, self.is_iterable, mode, self.processes)
+        progress.inline = not self.num_workers
+        return progress
 
     @property
     def depth(self) -> int:

@@ -144,6 +144,12 @@ class Prefetched(_Wrapper):
     _copier: _Copier | None = None
     _ahead: Any = None
 
+    def __init__(
+        self, source: Source, device: torch.device, before_reading_ahead: Callable[[], None]
+    ) -> None:
+        super().__init__(source, device)
+        self._hold = before_reading_ahead
+
     def _fetch(self, copier: _Copier) -> Any:
         copier.reap(_MOST_IN_FLIGHT - 1)
         batch = self.source.take()
@@ -158,6 +164,7 @@ class Prefetched(_Wrapper):
             current.failure.throw()
         if current is END:
             copier.reap(0)
+        self._hold()
         if type(current) is not _Copied:
             return current
         try:

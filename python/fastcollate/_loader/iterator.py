@@ -20,9 +20,10 @@ from .batches import BatchScheduler, InlineSource
 from .chunks import ChunkScheduler
 from .config import LoaderConfig
 from .device import Moved, Prefetched
+from .resume.progress import Progress
 from .source import END, Failure, Source
 from .split import SplitScheduler
-from .workers.processes import Processes
+from .workers.processes import DataPipeSource, Processes
 
 
 @dataclasses.dataclass
@@ -50,16 +51,16 @@ def _for_transfer(config: LoaderConfig) -> LoaderConfig:
     return config.replace(collate_fn=pinning)
 
 
-def _open(config: LoaderConfig) -> Source:
+def _open(config: LoaderConfig, progress: Progress) -> Source:
     if config.num_workers == 0:
-        return InlineSource(config)
+        return InlineSource(config, progress)
     if config.is_datapipe:
-        return Processes(config)
+        return DataPipeSource(config, progress)
     if config.split_batches:
-        return SplitScheduler(config)
+        return SplitScheduler(config, progress)
     if config.chunked and not (config.batched or config.uses_threads):
-        return ChunkScheduler(config)
-    return BatchScheduler(config)
+        return ChunkScheduler(config, progress)
+    return BatchScheduler(config, progress)
 
 
 class Iterator:
@@ -71,19 +72,24 @@ class Iterator:
     _source: Source | None = None
 
     def __init__(
-        self, config: LoaderConfig, startup: StartupStats | None = None, length: int | None = None
+        self,
+        config: LoaderConfig,
+        startup: StartupStats | None = None,
+        length: int | None = None,
+        progress: Progress | None = None,
     ) -> None:
         """`length`: what an iterable dataset has said that it has."""
         self._length, self._yielded = length, 0
         self._config, self._startup = config, startup or StartupStats()
         self._begun, self._failed = time.monotonic(), False
-        self._source = source = _open(_for_transfer(config))
+        self.progress = progress = progress or config.progress()
+        self._source = source = _open(_for_transfer(config), progress)
         workers = getattr(source, "workers", source)
         self._processes = workers if isinstance(workers, Processes) else None
-        if config.device is not None:
-            self._source = (Prefetched if config.device.type == "cuda" else Moved)(
-                source, config.device
-            )
+        if config.device is not None and config.device.type == "cuda":
+            self._source = Prefetched(source, config.device, progress.hold)
+        elif config.device is not None:
+            self._source = Moved(source, config.device)
 
     def __iter__(self) -> "Iterator":
         return self
@@ -115,6 +121,7 @@ class Iterator:
         if type(batch) is Failure:
             batch.throw()
         if batch is END:
+            self.progress.finish()
             if not self._config.persistent_workers:
                 self.close()
             raise StopIteration
@@ -137,6 +144,7 @@ class Iterator:
         self._length, self._yielded = length, 0
         try:
             if self._source is not None and self._source.alive():
+                self.progress.restart()
                 self._source.restart()
                 return True
         except BaseException:

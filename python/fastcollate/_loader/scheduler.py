@@ -1,11 +1,13 @@
 """Shares an epoch out among workers, be they processes or threads."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 import torch
 
 from .config import LoaderConfig
+from .resume.progress import Progress
 from .workers.processes import TaskProcesses
 from .workers.threads import Threads
 
@@ -33,10 +35,11 @@ class Scheduler:
     that is thrown away, one draw for the workers' seed, and then an ``iter`` for each epoch.
     """
 
-    def __init__(self, job: Callable[[Any], Any], config: LoaderConfig) -> None:
-        self.config = config
+    def __init__(self, job: Callable[[Any], Any], config: LoaderConfig, progress: Progress) -> None:
+        self.config, self.progress = config, progress
         self._epoch = 0
         iter(config.index_sampler)
+        config = config.replace(generator=progress.seed_generator(config.generator))
         if config.uses_threads:
             torch.empty((), dtype=torch.int64).random_(generator=config.generator)
             self.workers: Workers = Threads(job, config)
@@ -58,6 +61,10 @@ class Scheduler:
 
     def take(self) -> Any:
         raise NotImplementedError
+
+    def _workers_in_turn(self) -> Iterator[int]:
+        count, first = self.config.num_workers, self.progress.turn
+        return itertools.cycle([(first + step) % count for step in range(count)])
 
     def _send(self, worker: int, key: object, task: object) -> None:
         self.workers.send(worker, (self._epoch, key), task)

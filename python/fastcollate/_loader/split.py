@@ -6,6 +6,7 @@ consumer, on fields that are in their buffer already.
 """
 
 import contextlib
+import functools
 import itertools
 import threading
 from collections import Counter, deque
@@ -19,7 +20,9 @@ from .._batch.buffer import BatchBuffer, BufferLoan, Storing
 from .._batch.layout import Layout, infer_layout, without_aliased
 from .._collate.field import type_name
 from .._collate.receiver import has_handler, receiver_for
+from .._compat import thread_generators
 from .._compat.loaders import pin_batch
+from .._compat.thread_generators import Seeded
 from .._datasets import indices as index_tools
 from .._datasets import loading
 from .._datasets.selecting import gathered_samples
@@ -28,6 +31,8 @@ from .._errors import UnsupportedError
 from .._ipc import sample_pickler
 from .._memory import pinning, placement, settings
 from .config import LoaderConfig
+from .resume.progress import Progress
+from .resume.recorder import Marked, Recorder, Snapshot
 from .scheduler import Scheduler
 from .source import END, Failure
 from .workers.threads import stop_if_cancelled
@@ -39,11 +44,19 @@ _LEAST_APART = 4096  # there are many such arrays in a message, and a pipe is sl
 class _LoadRows:
     """A worker's job. Gives what is left of the samples."""
 
-    def __init__(self, dataset: object, packs: bool) -> None:
-        self._dataset, self._packs = dataset, packs
+    def __init__(self, dataset: object, recorder: Recorder | None) -> None:
+        """A process has a recorder."""
+        self._dataset, self._recorder, self._epoch = dataset, recorder, -1
 
-    def __call__(self, task: tuple[Sequence[Any], int, BatchBuffer | BufferLoan]) -> object:
-        indices, first_row, lent = task
+    def __call__(
+        self, task: tuple[int, Seeded | None, Sequence[Any], int, BatchBuffer | BufferLoan]
+    ) -> object:
+        epoch, seeded, indices, first_row, lent = task
+        if seeded is not None:
+            thread_generators.use(seeded)
+        if self._recorder and epoch != self._epoch:
+            self._epoch = epoch
+            self._recorder.begin()
         dataset, indices, threads = unwrap(self._dataset, indices)
         # It is closed before the consumer hears that we are done.
         with contextlib.closing(lent.open() if isinstance(lent, BufferLoan) else lent) as buffer:
@@ -56,9 +69,9 @@ class _LoadRows:
                 samples = loading.fill_rows(
                     dataset, indices, threads, buffer, first_row, stop_if_cancelled
                 )
-        if self._packs:
+        if self._recorder:
             packer = sample_pickler.Packer(_LEAST_APART, spares_batches=False)
-            return _Samples(packer.pack(samples)[0])
+            return self._recorder.mark(_Samples(packer.pack(samples)[0]))
         return samples
 
 
@@ -93,11 +106,13 @@ class _Batch:
         self.buffer = BatchBuffer({}, storing)
         self.started = self.probing = False
         self.unanswered = 0
+        self.seeds: dict[int, Seeded] = {}  # by worker, so that a probe and the rest share one
+        self.snapshots: list[tuple[int, Snapshot]] = []
         self.failures: dict[int, Failure] = {}  # by the first row of the task
 
 
 class SplitScheduler(Scheduler):
-    def __init__(self, config: LoaderConfig) -> None:
+    def __init__(self, config: LoaderConfig, progress: Progress) -> None:
         self._batches: deque[_Batch] = deque()
         self._starter: threading.Thread | None = None  # which has the batches until it is joined
         self._loop_keeps_batches = False
@@ -109,13 +124,14 @@ class SplitScheduler(Scheduler):
             self._storing = Storing.ALL
         else:  # samples from another process are copies anyway
             self._storing = Storing.EXACT if self._shared else Storing.NOTHING
-        super().__init__(_LoadRows(config.dataset, self._shared), config.replace(pin_memory=False))
+        job = _LoadRows(config.dataset, progress.recorder(True) if self._shared else None)
+        super().__init__(job, config.replace(pin_memory=False), progress)
 
     def _begin(self, indices: Iterator[Any]) -> None:
         self._indices = indices
         self._layout: Layout | None = None
         self._delivered = 0
-        self._turns = itertools.cycle(range(self.config.num_workers))
+        self._turns = self._workers_in_turn()
         self._draw()
         self._start()
 
@@ -179,15 +195,24 @@ class SplitScheduler(Scheduler):
         for worker, part in batch.parts:
             if rows := part[which]:
                 lent = batch.buffer.lend() if self._shared else batch.buffer.share()
-                task = batch.indices[rows.start : rows.stop], rows.start, lent
+                number, seeded = self._delivered + position, None
+                if not self._shared:
+                    seed = functools.partial(
+                        self.progress.seed, self.progress.number(number), part.start
+                    )
+                    seeded = batch.seeds.setdefault(worker, Seeded(seed))
+                task = self._epoch, seeded, batch.indices[rows.start : rows.stop], rows.start, lent
                 batch.unanswered += 1
-                self._send(worker, (self._delivered + position, rows.start), task)
+                self._send(worker, (number, worker, rows.start), task)
 
     def _wait(self) -> None:
-        (number, first_row), result = self._receive()
+        (number, worker, first_row), result = self._receive()
         position = number - self._delivered
         batch = self._batches[position]
         batch.unanswered -= 1
+        if type(result) is Marked:
+            batch.snapshots.append((worker, result.snapshot))
+            result = result.result
         if type(result) is Failure:
             batch.failures[first_row] = result
         else:
@@ -223,6 +248,10 @@ class SplitScheduler(Scheduler):
             self._wait()
             self._start()
         batch = self._batches.popleft()
+        self.progress.received(self._delivered)
+        self.progress.turn += len(batch.parts)
+        for worker, snapshot in batch.snapshots:
+            self.progress.readers[worker].note(snapshot)
         self._delivered += 1
         self._draw()
         if batch.failures:

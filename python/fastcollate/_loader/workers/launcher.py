@@ -11,6 +11,8 @@ from ..._compat import processes
 from ..._compat.loaders import ExceptionWrapper
 from ..._ipc import transport
 from ..._ipc.pickled_dataset import PickledDataset, is_handle
+from ..source import Failure
+from . import errors
 from .results import Results
 
 _results: Any = None  # in a worker: its queue
@@ -26,9 +28,13 @@ def post(key: object, message: object) -> None:
 
 def _report_unsent(error: BaseException, message: Any) -> None:
     """The queue's own handler only prints, and the loader would wait for the batch for ever."""
-    if isinstance(message, tuple) and not isinstance(message[1], ExceptionWrapper):
-        failure = type(error), error, error.__traceback__
-        post(message[0], ExceptionWrapper(failure, "while a DataLoader worker sent its result"))
+    if not isinstance(message, tuple) or not isinstance(error, Exception):
+        return
+    key, result = message
+    if isinstance(result, ExceptionWrapper):  # whose class cannot be pickled
+        post(key, errors.from_wrapper(result))
+    elif not isinstance(result, Failure):
+        post(key, errors.from_error(error, "while a DataLoader worker sent its result"))
 
 
 def _run(

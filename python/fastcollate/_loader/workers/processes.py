@@ -8,17 +8,20 @@ from typing import Any
 from torch.utils.data import get_worker_info
 
 from ..._compat import worker_pool
+from ..._errors import WorkerError
 from ..config import LoaderConfig
+from ..resume.progress import Progress
 from ..source import END, GRACE_SECONDS, Failure
+from . import errors
 from .launcher import Launcher
 
 
 class Processes:
-    """A `Source` that leaves the scheduling to torch, which also seeds and shards a DataPipe."""
+    """Starts and stops them."""
 
     def __init__(self, config: LoaderConfig) -> None:
         worker_pool.check()
-        self._pid = os.getpid()
+        self._pid, self._timeout = os.getpid(), config.timeout
         self.launcher = launcher = Launcher(config.multiprocessing_context)
         self._pool = worker_pool.WorkerPool(launcher.results.dismissed, Failure)
         try:
@@ -26,6 +29,8 @@ class Processes:
                 self._pool.start(config.replace(multiprocessing_context=launcher).torch_loader())
             finally:
                 launcher.all_started()
+            if config.timeout:
+                launcher.results.watch()
         except BaseException:
             self.close(abruptly=True)
             raise
@@ -34,11 +39,13 @@ class Processes:
     def processes(self) -> list[Any]:
         return self.launcher.results.processes
 
-    def take(self) -> Any:
-        return next(self._pool, END)
-
-    def restart(self) -> None:
-        self._pool.restart()
+    def _in_time(self, wait: Callable[[], Any]) -> Any:
+        try:
+            return wait()
+        except Exception:
+            if self.launcher.results.stalled:
+                raise WorkerError(f"DataLoader timed out after {self._timeout} seconds") from None
+            raise
 
     def alive(self) -> bool:
         return self._pid == os.getpid() and all(worker.is_alive() for worker in self.processes)
@@ -50,11 +57,30 @@ class Processes:
         try:
             if not abruptly:
                 self._pool.stop()
-                finished = True
+                finished = not any(worker.is_alive() for worker in self.processes)
         finally:
             if not finished:
                 self._pool.kill([worker for worker in self.processes if worker.pid], GRACE_SECONDS)
             self.launcher.release()
+
+
+class DataPipeSource(Processes):
+    """Leaves the scheduling to torch, which also seeds and shards a DataPipe."""
+
+    def __init__(self, config: LoaderConfig, progress: Progress) -> None:
+        self._progress, self._generator = progress, config.generator
+        super().__init__(config.replace(generator=progress.seed_generator(config.generator)))
+        for _ in range(progress.number(0) if config.is_iterable else 0):
+            next(self._pool, END)
+
+    def take(self) -> Any:
+        batch = self._in_time(lambda: next(self._pool, END))
+        self._progress.count += batch is not END
+        return batch
+
+    def restart(self) -> None:
+        self._progress.seed_generator(self._generator)
+        self._pool.restart()
 
 
 class _JobAsDataset:
@@ -64,7 +90,10 @@ class _JobAsDataset:
         self._job, self._dataset, self._init = job, config.dataset, config.worker_init_fn
 
     def __getitem__(self, task: object) -> object:
-        return self._job(task)
+        try:
+            return self._job(task)
+        except Exception as error:
+            return errors.from_error(error)
 
     def start(self, worker_id: int) -> None:
         object.__setattr__(get_worker_info(), "dataset", self._dataset)
@@ -95,7 +124,8 @@ class TaskProcesses(Processes):
         self._pool.send(worker, key, task)
 
     def receive(self) -> tuple[Any, Any]:
-        return self._pool.receive()
+        key, result = self._in_time(self._pool.receive)
+        return key, result
 
     def cancel(self) -> None:
         """What is on a worker's queue cannot be taken back."""

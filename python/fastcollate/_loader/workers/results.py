@@ -4,14 +4,19 @@ A worker that is killed while it writes to a shared queue leaves half a message 
 the reader waits for ever. A pipe of its own just ends.
 """
 
+import contextlib
 import multiprocessing
 import queue
+import threading
 import time
 from multiprocessing.connection import wait
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 from ..._compat import processes
+from ..._compat.fetching import on_pin_thread
+
+_WATCH_SECONDS = 0.2
 
 
 class Results:
@@ -22,6 +27,9 @@ class Results:
         self._wake_reader, self._wake_writer = multiprocessing.Pipe(duplex=False)
         self._open: dict[Any, int | None] = {self._wake_reader: None}
         self._ready: list[Any] = []
+        self._reading: tuple[Any, float] | None = None  # a worker, and the deadline
+        self._released, self.stalled = threading.Event(), False
+        self._watcher: threading.Thread | None = None
 
     def add_queue(self, context: Any) -> Any:
         """For the next worker. Earlier ones must have been started."""
@@ -44,17 +52,42 @@ class Results:
                 raise queue.Empty
             reader: Any = self._ready.pop()
             worker = self._open[reader]
+            if worker is not None and not on_pin_thread():  # which the consumer does not wait for
+                self._reading = self.processes[worker], deadline
             try:
                 message = reader.recv_bytes()
             except (EOFError, OSError):
+                self._reading = None
                 del self._open[reader]
                 if worker is not None and worker not in self.dismissed:
                     self.processes[worker].join(1)
                     raise queue.Empty from None
                 continue
+            except BaseException:
+                self._reading = None
+                raise
             if worker is not None:
                 processes.note_message_read(self._queues[worker])
-            return ForkingPickler.loads(message)
+            try:
+                return ForkingPickler.loads(message)
+            finally:
+                self._reading = None
+
+    def watch(self) -> None:
+        """From now on, kills a worker that keeps `get` past its timeout.
+
+        Only that ends the wait for the rest of a message, or a descriptor, from a stopped one.
+        """
+
+        def run() -> None:
+            while not self._released.wait(_WATCH_SECONDS):
+                reading = self._reading
+                if reading and time.monotonic() > reading[1] + _WATCH_SECONDS:
+                    self.stalled = True
+                    reading[0].kill()
+
+        self._watcher = threading.Thread(None, run, "fastcollate-timeout", daemon=True)
+        self._watcher.start()
 
     def put(self, message: Any) -> None:
         """How torch wakes its pin thread."""
@@ -67,6 +100,10 @@ class Results:
         """Torch calls this while workers may still write. `release` follows once they are gone."""
 
     def release(self) -> None:
+        self._released.set()
+        if self._watcher is not None:
+            with contextlib.suppress(RuntimeError):  # the garbage collector runs on any thread
+                self._watcher.join()
         self.seal()
         for end in (
             self._wake_reader,
