@@ -1,4 +1,4 @@
-"""Keeps pickles from earlier releases opening, by giving moved classes their old names too."""
+"""Keeps pickles from earlier releases opening, by giving what has moved its old name too."""
 
 import sys
 import types
@@ -6,10 +6,12 @@ import types
 from ._batch.row_threads import RowThreadPool
 from ._dataloader import DataLoader
 from ._datasets.row_writer import FieldSpec
+from ._ipc import memmap
 from ._loader.iterator import StartupStats
 
 _MOVED = {
     "_datasets.crew.Crew": RowThreadPool,
+    "_datasets.memmap._open": memmap._open,
     "_datasets.views._Spec": FieldSpec,
     "_loader.api.DataLoader": DataLoader,
     "_loader.iterator.Ledger": StartupStats,

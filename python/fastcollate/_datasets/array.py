@@ -8,8 +8,8 @@ import torch
 
 from .._collate.field import type_name
 from .._errors import ArgumentError, ArgumentTypeError
+from .._ipc import memmap
 from . import indices as index_tools
-from . import memmap
 from .base import InPlaceDataset
 from .wrappers import Arrays
 

@@ -13,7 +13,7 @@ from .._batch.picked import Assembled, Form, Picked, ValueType, rows_of
 from .._batch.skeleton import BatchSkeleton
 from .._collate.field import type_name
 from .._errors import ArgumentError, ArgumentTypeError, MissingKeyError, integer_argument
-from . import memmap
+from .._ipc import memmap
 from .base import ColumnDataset
 
 Offsets = int | Iterable[int]
