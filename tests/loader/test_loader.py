@@ -1,6 +1,7 @@
 """fastcollate.DataLoader against torch's, in every mode."""
 
 import collections
+import contextlib
 import copy
 import inspect
 import multiprocessing
@@ -25,6 +26,7 @@ from support import (
     intact,
     linux_only,
     modes,
+    outcome,
     row,
     stock_arguments,
     without_accelerator,
@@ -375,3 +377,37 @@ def test_batch_sampler_may_refill_its_indices(worker_method, kind):
         range(8), batch_sampler=Refills(), num_workers=2, worker_method=worker_method
     )
     assert torch.cat(list(batches)).tolist() == list(range(8))
+
+
+@pytest.mark.parametrize("count", [False, True, 0.0, 1.0])
+def test_worker_count_from_a_configuration_file(count):
+    assert next(iter(DataLoader([1, 2], 2, num_workers=count))).tolist() == [1, 2]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"num_workers": -1},
+        {"timeout": -1},
+        {"prefetch_factor": 2},
+        {"persistent_workers": True},
+        {"batch_size": 0},
+        {"shuffle": True, "sampler": [0]},
+    ],
+)
+def test_torchs_argument_errors_keep_their_words(options):
+    ours, theirs = (
+        outcome(lambda k=k: k([1], **options)) for k in (DataLoader, torch.utils.data.DataLoader)
+    )
+    assert ours == theirs
+
+
+@without_accelerator
+@modes()
+def test_torchs_warning_that_nothing_can_be_pinned(mode):
+    with (
+        pytest.warns(UserWarning, match="no accelerator is found")
+        if hasattr(torch, "accelerator")
+        else contextlib.nullcontext()
+    ):
+        assert len(list(DataLoader([1, 2], pin_memory=True, **mode))) == 2

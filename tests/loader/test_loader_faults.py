@@ -3,6 +3,7 @@ import gc
 import multiprocessing
 import os
 import signal
+import subprocess
 import threading
 import time
 
@@ -298,3 +299,50 @@ def test_exit_in_the_middle_of_every_kind_of_epoch():
     """)
         == "5"
     )
+
+
+@linux_only
+@pytest.mark.parametrize("place", ["dataset", "item", "worker_init_fn"])
+def test_error_of_a_local_class_keeps_its_type(place):
+    class BadSampleError(Exception):
+        pass
+
+    def fail(_):
+        raise BadSampleError("corrupt file")
+
+    options = {"worker_init_fn": fail} if place == "worker_init_fn" else {"collate_fn": fail}
+    source = DataLoader(
+        range(4), None if place == "item" else 2, num_workers=1, timeout=20, **options
+    )
+    with pytest.raises(BadSampleError, match="corrupt file"):
+        list(source)
+
+
+def run_decoder(_):
+    raise subprocess.CalledProcessError(3, "decoder")
+
+
+@modes()
+def test_error_that_takes_more_than_a_message_keeps_its_type(mode):
+    with pytest.raises(subprocess.CalledProcessError) as caught:
+        list(DataLoader(range(4), 2, collate_fn=run_decoder, **mode))
+    assert caught.value.returncode == 3
+
+
+def in_torchs_memory(samples):
+    return torch.ones(100_000)
+
+
+@linux_only
+@pytest.mark.slow
+@pytest.mark.parametrize("collate", [None, in_torchs_memory], ids=["half a message", "descriptor"])
+def test_stopped_worker_does_not_outlast_the_timeout(collate):
+    data = [[torch.ones(3000)] * 3] * 64  # too small for a slab, and too large for the pipe
+    batches = iter(DataLoader(data, 4, num_workers=1, timeout=1, collate_fn=collate))
+    next(batches)
+    time.sleep(0.5)
+    (worker,) = batches._workers
+    os.kill(worker.pid, signal.SIGSTOP)
+    with pytest.raises(RuntimeError, match="timed out after 1 seconds"):
+        list(batches)
+    assert not worker.is_alive()

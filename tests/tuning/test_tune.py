@@ -15,6 +15,7 @@ import pytest
 import torch
 from torch.utils import data as stock
 
+import fastcollate
 from fastcollate import CollateError, DataLoader, _system, tune
 from fastcollate._cli import main
 from fastcollate._tuning import auto, isolation, trial
@@ -227,10 +228,10 @@ def filled_queue(items):
         lambda items: {"dataset": range(9), "batch_sampler": ([i] for i in items)},
     ],
 )
+@linux_only
 def test_one_shot_iterator_is_not_eaten(make):
     source = DataLoader(**make(iter(range(9))), num_workers="auto")
-    with pytest.raises(CollateError, match="only once"):
-        tune(source)
+    tune(source, seconds=1)
     assert torch.cat(list(source)).tolist() == list(range(9))
 
 
@@ -244,7 +245,9 @@ def test_report_of_real_trials(mode, capsys):
     assert printed.count("<- best") == 1
     assert f"num_workers={report.best['num_workers']}" in printed
     assert "Collation is not the bottleneck" in printed or report.breakdown["transfer"] > 0
-    assert report.breakdown["loading"] > 16 * 0.0002
+    startup, *each_batch = report.breakdown.values()
+    (best,) = (each for each in report.trials if each["arguments"] == report.best)
+    assert startup + 25 * sum(each_batch) == pytest.approx(best["seconds"])
     assert report.batches == 25
 
 
@@ -264,7 +267,7 @@ class Slow(Numbered):
 @pytest.mark.slow
 def test_batches_too_slow_for_the_budget_are_cut_short():
     report = tune(DataLoader(Slow(100_000), 10_000), seconds=2)
-    assert report.breakdown["loading"] >= 100
+    assert report.trials[0]["seconds"] >= 1000
     assert "Collation is not the bottleneck" in str(report)
 
 
@@ -294,6 +297,7 @@ def test_auto_inside_a_worker():
     assert list(DataLoader([0], num_workers=1, collate_fn=count_in_a_worker)) == [9]
 
 
+@linux_only
 def test_stream_over_a_global_file_is_not_eaten(tmp_path, monkeypatch):
     class Lines(stock.IterableDataset):
         def __iter__(self):
@@ -378,3 +382,40 @@ def test_command_explains_what_it_cannot_find(location, reason, capsys, monkeypa
     monkeypatch.setattr(sys, "argv", [])
     assert main(["tune", location]) == 1
     assert reason in capsys.readouterr().err
+
+
+def test_advice_is_a_line_that_works(monkeypatch):
+    def timed(tested, *_):
+        seconds = 1 if type(tested.config.dataset) is stock.TensorDataset else 0.25
+        return trial.Timing(0, seconds, seconds, seconds, 0, 0)
+
+    monkeypatch.setattr(trial, "run", timed)
+    names = {"loader": stock.DataLoader(stock.TensorDataset(torch.arange(64)), 8)}
+    report = tune(names["loader"])
+    assert "optimize(loader)  # 4.0 times as fast" in report.advice in str(report)
+    assert "fastcollate.stack`: 1.00 times" in str(report)
+    exec(f"import fastcollate; {report.advice}", names)
+    assert type(names["loader"]) is DataLoader
+
+
+def test_fallbacks_and_a_collate_function_that_dominates_are_named():
+    def slow_collate(samples):
+        time.sleep(0.005)
+        return samples
+
+    dataset = fastcollate.ArrayDataset(torch.arange(64))
+    printed = str(tune(DataLoader(dataset, 8, collate_fn=slow_collate), seconds=1))
+    assert "slow_collate, dominates" in printed
+    assert "slower paths: batch not built in place" in printed
+    assert "slower paths" not in str(tune(DataLoader(dataset, 8), seconds=1))
+
+
+def test_memory_of_a_batch_of_the_users_class_is_counted():
+    class Batch:
+        __slots__ = "itself", "parts"
+
+        def __init__(self, _):
+            self.parts, self.itself = {"x": [torch.ones(1 << 20)]}, self
+
+    report = tune(DataLoader(range(64), 8, collate_fn=Batch), seconds=1)
+    assert report.trials[0]["memory_bytes"] == 2 * (4 << 20)

@@ -1,5 +1,6 @@
 """Torch's fetchers, which turn a sampler's indices into a batch, and their frames."""
 
+import functools
 import threading
 from collections.abc import Callable
 from types import FrameType
@@ -32,6 +33,27 @@ def make_fetcher(
     kind = _IterableFetcher if isinstance(dataset, IterableDataset) else _MapFetcher
     fetcher: Fetcher = kind(dataset, batched, collate_fn, drop_last)
     return fetcher
+
+
+@functools.cache
+def _noting(kind: type) -> type:
+    def collate_fn(self: Any) -> Any:
+        self.last_asked = self.clock()
+        return vars(self)["collate_fn"]
+
+    return type(kind.__name__, (kind,), {"collate_fn": property(collate_fn)})
+
+
+def fetch_noting_collation(
+    fetcher: Any, indices: Any, clock: Callable[[], float]
+) -> tuple[Any, float]:
+    """The batch, and when its samples were there: a fetcher looks its function up last of all."""
+    kind, fetcher.clock = fetcher.__class__, clock
+    fetcher.__class__ = _noting(kind)
+    try:
+        return fetcher.fetch(indices), fetcher.last_asked
+    finally:
+        fetcher.__class__ = kind
 
 
 def stream_of(fetcher: Any) -> Any:

@@ -13,6 +13,7 @@ from .._errors import ArgumentError
 from .._memory import fallbacks
 
 _PAGE = 4096
+_LARGE_BYTES = 1 << 20  # finding the file of a smaller one takes longer than copying it
 
 Array = np.ndarray[Any, Any]
 
@@ -99,6 +100,14 @@ class _Overlapping:
             array.ctypes.data - low,
             array.strides,
         )
+
+
+def private_location(array: Any) -> _Location | None:
+    """For a large memmap. It unpickles as a copy would: what is written to it stays in memory."""
+    if array.nbytes < _LARGE_BYTES or _mapping_of(array) is None:
+        return None
+    found = for_pickling(array)
+    return found._replace(mode="c") if isinstance(found, _Location) else None
 
 
 def for_pickling(array: Any) -> Any:

@@ -21,9 +21,10 @@ from multiprocessing.reduction import ForkingPickler
 from typing import IO, Any
 
 import cloudpickle
+import numpy as np
 import torch
 
-from . import tensors
+from . import memmap, tensors
 
 # Torch gives each storage a descriptor, and forkserver can pass 252. Later ones go into the file.
 _MOST_STORAGES = 128
@@ -86,6 +87,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 self.classes[id(value)] = _classes[id(value)] = value
             return reduced
         kind = type(value)
+        if kind in (np.memmap, np.ndarray) and (location := memmap.private_location(value)):
+            return location.__reduce__()
         if kind is torch.Tensor and tensors.is_plain(value):
             return tensors.by_storage(value)
         if (

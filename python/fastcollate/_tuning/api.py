@@ -11,12 +11,14 @@ from .._collate.field import type_name
 from .._errors import ArgumentError, ArgumentTypeError, integer_argument
 from .._loader.config import LoaderConfig, LoaderExtras
 from .._progress import progress_bar
+from .candidates import candidates_for, time_candidates
 from .isolation import OutOfTimeError, random_state_kept
-from .one_shot import why_untouchable
 from .report import Report, make_report
 from .search import Search
 from .trial import Settings
 from .under_test import LoaderUnderTest
+
+_FOR_CANDIDATES = 0.3  # of the time
 
 
 def tune(
@@ -28,7 +30,7 @@ def tune(
 ) -> Report:
     """Finds the fastest workers for a loader, ours or torch's, and prints what it measured.
 
-    The loader and the random state stay as they were.
+    It also times `optimize` and `stack`. The loader and the random state stay as they were.
 
     Args:
         seconds: The most to spend.
@@ -41,8 +43,8 @@ def tune(
         A report whose ``best`` is a dict of loader arguments.
 
     Raises:
-        CollateError: If the dataset or the sampler can be read only once, or is too slow for a
-            trial within `seconds`.
+        CollateError: If the dataset reads from a pipe or a socket, or is too slow for a trial
+            within `seconds`.
     """
     report = measure(loader, seconds, memory_limit, allow_threads)
     print(report)
@@ -65,11 +67,8 @@ def measure(
     undecided = vars(loader).get("num_workers") == "auto"
     count = 0 if undecided else loader.num_workers
     config = LoaderConfig.of(loader, num_workers=count, chunked=isinstance(loader, LoaderExtras))
-    if reason := why_untouchable(config):
-        raise ArgumentError(
-            f"cannot tune this loader: {reason}.\n"
-            "Have __iter__ open its source anew each time, or tune a loader over a stand-in."
-        )
+    candidates = candidates_for(loader)
+    spared = seconds * _FOR_CANDIDATES * bool(candidates)
     threads = (allow_threads or config.uses_threads) and not config.is_datapipe
 
     start, form = time.perf_counter(), "{desc} {bar} {n:.0f} s"
@@ -87,7 +86,7 @@ def measure(
 
         try:
             search = Search(
-                LoaderUnderTest(config, seconds),
+                LoaderUnderTest(config, seconds - spared),
                 memory_limit=memory_limit,
                 methods=["multiprocessing", "thread"] if threads else ["multiprocessing"],
                 persistence=[False, True],
@@ -99,4 +98,4 @@ def measure(
             raise OutOfTimeError(
                 f"{seconds:g} s is too short for even a few samples. Allow more seconds."
             ) from None
-        return make_report(search, config)
+        return make_report(search, config, time_candidates(search, candidates, spared))

@@ -1,13 +1,15 @@
 """``num_workers="auto"``."""
 
+import logging
 import multiprocessing
 
 from .. import _ranks
 from .._loader.config import LoaderConfig
-from .isolation import random_state_kept
-from .one_shot import why_untouchable
+from .isolation import Isolation, UntouchableError, random_state_kept
 from .search import Search
 from .under_test import LoaderUnderTest
+
+_logger = logging.getLogger("fastcollate")
 
 SECONDS = 3.0
 _UNTRIED = 4  # workers, where trials cannot be run
@@ -21,21 +23,30 @@ def choose_worker_count(config: LoaderConfig) -> int:
     """
     given = config.prefetch_factor, config.multiprocessing_context, config.timeout
     least = int(any(given) or config.persistent_workers or config.split_batches)
-    if multiprocessing.current_process().daemon:  # which may have no children
-        return least
-    untried = 1 if config.is_iterable else min(_UNTRIED, _ranks.rank_cpus())
-    if why_untouchable(config):
-        return least if config.is_iterable else untried
+    if multiprocessing.current_process().daemon:
+        return _given_up(least, "this process is a daemon, which may have no children")
+    untried, isolation = 1 if config.is_iterable else min(_UNTRIED, _ranks.rank_cpus()), Isolation()
     with random_state_kept():
         try:
-            return max(least, _search(config, least, untried))
-        except Exception:  # samples too slow for a trial, or a bad one that the epoch will report
-            return untried
+            return max(least, _search(config, least, untried, isolation))
+        except (
+            Exception
+        ) as error:  # samples too slow for a trial, or one that the epoch will report
+            stays = config.is_iterable or isolation.moved or isinstance(error, UntouchableError)
+            lines = str(error).strip().splitlines() or [repr(error)]
+            return _given_up(
+                least if stays else untried, lines[0 if isinstance(error, UntouchableError) else -1]
+            )
 
 
-def _search(config: LoaderConfig, least: int, untried: int) -> int:
+def _given_up(count: int, cause: str) -> int:
+    _logger.warning('num_workers="auto" takes %d without trying others: %s', count, cause)
+    return count
+
+
+def _search(config: LoaderConfig, least: int, untried: int, isolation: Isolation) -> int:
     search = Search(
-        LoaderUnderTest(config, SECONDS),
+        LoaderUnderTest(config, SECONDS, isolation),
         memory_limit=None,
         methods=[config.worker_method],
         persistence=[config.persistent_workers],
@@ -43,10 +54,12 @@ def _search(config: LoaderConfig, least: int, untried: int) -> int:
         least_workers=least,
         trusts_sharding=False,
     )
+    if (files := search.tested.shared_files) and not config.uses_threads:
+        return _given_up(least, f"forked workers would move one another's offset in {files[0]}")
     epoch = (search.cost.loading + search.cost.collate) * (search.tested.batches or float("inf"))
     if epoch < _SHORT_EPOCH:
         return int(search.tested.needs_workers)
     search.run()
     if search.out_of_time and len(search.results()) == 1 and epoch > _LONG_EPOCH:
-        return untried  # workers are too slow to start for a trial, and yet worth it
+        return _given_up(untried, "workers are too slow to start for a trial, and yet worth it")
     return search.best().settings.workers

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._compat.fetching import make_fetcher
+from .._compat.fetching import Fetcher, fetch_noting_collation, make_fetcher
 from .._errors import EmptyBatchError
 from .._loader import iterator
 from .._loader.config import LoaderConfig
@@ -46,6 +46,14 @@ class _TimedCollate:
         return cost
 
 
+def _timed_fetch(fetcher: Fetcher, indices: Any) -> Cost:
+    """Around a wrapped collate function, a dataset would not build its batch in place."""
+    start, cpu = time.perf_counter(), time.process_time()
+    batch, loaded = fetch_noting_collation(fetcher, indices, time.perf_counter)
+    end, cpu = time.perf_counter(), time.process_time() - cpu
+    return Cost(loaded - start, end - loaded, read(batch), min(1, cpu / (end - start)))
+
+
 def measure_here(
     config: LoaderConfig, batches: Iterator[Any], seconds: float
 ) -> tuple[Cost, int | None]:
@@ -53,8 +61,7 @@ def measure_here(
 
     Returns the cost of the last size, and its rows unless it is a whole batch.
     """
-    timed = _TimedCollate(config.collate_fn)
-    arguments = config.dataset, config.batched, timed, config.drop_last
+    arguments = config.dataset, config.batched, config.collate_fn, config.drop_last
     fetcher = make_fetcher(*arguments)
     whole = len(next(batches)) if config.batched else 1
     rows, costs, loads = 1, list[Cost](), 0
@@ -62,12 +69,11 @@ def measure_here(
     while len(costs) < _REPEATS and not (costs and time.perf_counter() > deadline):
         indices = next(batches)[:rows] if rows < whole else next(batches)
         try:
-            timed.start()
             try:
-                cost = fetcher.fetch(indices)
+                cost = _timed_fetch(fetcher, indices)
             except StopIteration:
                 fetcher = make_fetcher(*arguments)
-                cost = fetcher.fetch(indices)
+                cost = _timed_fetch(fetcher, indices)
         except Exception:
             if rows >= whole:
                 raise

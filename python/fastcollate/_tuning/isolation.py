@@ -1,15 +1,16 @@
-"""Runs the user's dataset and sampler so that nothing of it is left in this process.
+"""Runs the user's dataset and sampler in a child, so that the real loader finds them as they were.
 
-A trial must not advance a sampler, fill a cache, or open a file that later workers would share.
+A trial must not advance a sampler, fill a cache, move a file's offset or drain a queue.
 """
 
 import contextlib
-import copy
 import multiprocessing
+import os
 import random
 import signal
 import sys
 import threading
+import time
 import warnings
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
@@ -19,9 +20,12 @@ import cloudpickle
 import numpy as np
 import torch
 
-from .._compat.loaders import ExceptionWrapper
-from .._errors import WorkerError
+from .._errors import ArgumentError, WorkerError
 from .._ipc import orphans
+from .._ipc.pickled_dataset import PickledDataset
+from .._loader.source import Failure
+from .._loader.workers import errors
+from . import inherited
 
 _Input = TypeVar("_Input")
 _Output = TypeVar("_Output")
@@ -33,42 +37,104 @@ class OutOfTimeError(WorkerError):
     """A trial has been stopped at its deadline."""
 
 
-def run_apart(function: Callable[[_Input], _Output], value: _Input, seconds: float) -> _Output:
-    """``function(value)`` in a forked child. Without fork, on a deep copy and with no deadline."""
-    if not CAN_FORK:
-        return function(copy.deepcopy(value))
-    reading, writing = multiprocessing.Pipe(duplex=False)
-    context = multiprocessing.get_context("fork")
-    child = context.Process(target=_serve, args=(function, value, writing))
-    with reading:
-        with writing, warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*multi-threaded", DeprecationWarning)
-            child.start()
-        try:
-            if not reading.poll(max(seconds, 0)):
-                raise OutOfTimeError("a trial did not end in time")
-            result = cloudpickle.loads(reading.recv_bytes())
-        except EOFError:
-            raise WorkerError("the process of a trial died, perhaps for lack of memory") from None
-        finally:
-            child.kill()
-            child.join()
-            child.close()
-    if isinstance(result, ExceptionWrapper):
-        result.reraise()
-    return result  # type: ignore[no-any-return]
+class UntouchableError(ArgumentError):
+    """A trial cannot run without using something up."""
 
 
-def _serve(function: Callable[[Any], Any], value: Any, pipe: Connection) -> None:
+class Isolation:
+    """Forks for each call. Without fork, it spawns.
+
+    Attributes:
+        moved: The open files whose offsets the calls have moved.
+        startup: The seconds that spawned children have taken to start.
+    """
+
+    def __init__(self) -> None:
+        self.moved: set[str] = set()
+        self.startup = 0.0
+
+    def run(self, function: Callable[[_Input], _Output], value: _Input, seconds: float) -> _Output:
+        descriptors, start = inherited.open_descriptors() if CAN_FORK else None, time.perf_counter()
+        call: Any = (function, value) if CAN_FORK else _pickled(function, value)
+        reading, writing = multiprocessing.Pipe(duplex=False)
+        context: Any = multiprocessing.get_context("fork" if CAN_FORK else "spawn")
+        child = context.Process(target=_serve, args=(call, writing, descriptors))
+        with reading:
+            with (
+                writing,
+                contextlib.nullcontext() if CAN_FORK else contextlib.closing(call),
+                warnings.catch_warnings(),
+            ):
+                warnings.filterwarnings("ignore", ".*multi-threaded", DeprecationWarning)
+                child.start()
+            try:
+                if not CAN_FORK:
+                    reading.recv_bytes()
+                    self.startup += time.perf_counter() - start
+                if not reading.poll(max(seconds, 0)):
+                    raise OutOfTimeError("a trial did not end in time")
+                result, moved = cloudpickle.loads(reading.recv_bytes())
+            except EOFError:
+                raise WorkerError(
+                    "the process of a trial died, perhaps for lack of memory"
+                ) from None
+            finally:
+                _stop(child)
+        self.moved |= moved
+        if type(result) is Failure:
+            result.throw()
+        return result  # type: ignore[no-any-return]
+
+
+def _pickled(function: Any, value: Any) -> PickledDataset:
+    try:
+        return PickledDataset((function, value))
+    except Exception as error:
+        raise UntouchableError(
+            f"cannot tune this loader: a trial needs a copy of it, but {error}"
+        ) from None
+
+
+def _stop(child: Any) -> None:
+    if CAN_FORK:
+        with contextlib.suppress(ProcessLookupError):  # it has yet to make its group
+            os.killpg(child.pid, signal.SIGKILL)
+    child.kill()
+    child.join()
+    child.close()
+
+
+def _as_failure(error: Exception) -> Failure:
+    cause: BaseException | None = error
+    while cause is not None and getattr(cause, "errno", None) not in inherited.CUT_OFF:
+        cause = cause.__context__
+    if cause is None:
+        return errors.from_error(error, "in a trial")
+    return Failure(
+        UntouchableError(
+            "cannot tune this loader: it uses a pipe, a queue or a socket, which can be read only "
+            "once, or writes to an open file.\nTune a loader over a stand-in."
+        )
+    )
+
+
+def _serve(call: Any, pipe: Connection, descriptors: list[inherited.Descriptor] | None) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent stops us
+    detached = None
+    if descriptors is None:
+        pipe.send_bytes(b"started")
+    else:
+        os.setpgid(0, 0)  # so that its workers end with it
+        detached = inherited.Detached(descriptors)
     orphans.exit_with_parent()
 
     def answer() -> None:
+        function, value = call
         try:
-            message = cloudpickle.dumps(function(value))
-        except Exception:
-            message = cloudpickle.dumps(ExceptionWrapper(where="in a trial"))
-        pipe.send_bytes(message)
+            result = function(value)
+        except Exception as error:
+            result = _as_failure(error)
+        pipe.send_bytes(cloudpickle.dumps((result, detached.moved() if detached else set())))
 
     # After a fork, OpenMP hangs in a thread that has used it before.
     thread = threading.Thread(target=answer)

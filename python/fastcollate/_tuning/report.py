@@ -3,15 +3,15 @@
 import dataclasses
 from typing import Any
 
-from torch.utils.data import default_collate
-
+from .._collate.replacement import name_of
 from .._loader.config import LoaderConfig
 from .._progress import aligned, duration
 from .search import Result, Search
 from .trial import EPOCHS
 
 _BAR = 24
-_NEGLIGIBLE = 0.2  # of a batch's cost
+_NEGLIGIBLE, _DOMINATES = 0.2, 0.5  # of a batch's cost
+_WORTH_A_CHANGE = 1.1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,8 +24,9 @@ class Report:
             ``memory_bytes``. The seconds are an epoch's, or a batch's where ``batches`` is None.
         batches: In an epoch, if that is known.
         breakdown: Seconds of ``startup`` for each epoch, and of ``loading``, ``collate`` and
-            ``transfer`` for each batch.
+            ``transfer`` for each batch, with the best settings. They add up to that epoch.
         notes: What the measurements suggest, and what was left untried.
+        advice: A line of code that made the loader faster, with its gain. None if none did.
     """
 
     best: dict[str, Any]
@@ -33,6 +34,7 @@ class Report:
     batches: int | None = dataclasses.field(repr=False)
     breakdown: dict[str, float] = dataclasses.field(repr=False)
     notes: list[str] = dataclasses.field(repr=False)
+    advice: str | None = None
 
     def __str__(self) -> str:
         rows = [
@@ -61,13 +63,18 @@ class Report:
             [
                 *table,
                 "",
-                "Use: " + ", ".join(f"{name}={value!r}" for name, value in self.best.items()),
+                "Use: " + _as_code(self.best),
+                *[f"Or change one line:\n    {self.advice}"] * bool(self.advice),
                 "",
                 f"Start-up of workers: {spent['startup']}. For each batch: loading "
                 f"{spent['loading']}, collate {spent['collate']}, transfer {spent['transfer']}.",
                 *self.notes,
             ]
         )
+
+
+def _as_code(arguments: dict[str, Any]) -> str:
+    return ", ".join(f"{name}={value!r}" for name, value in arguments.items())
 
 
 def _arguments(result: Result, config: LoaderConfig) -> dict[str, Any]:
@@ -90,17 +97,21 @@ def _arguments(result: Result, config: LoaderConfig) -> dict[str, Any]:
     return arguments
 
 
-def _notes(
-    search: Search, config: LoaderConfig, best: Result, breakdown: dict[str, float]
-) -> list[str]:
-    per_batch = sum(seconds for name, seconds in breakdown.items() if name != "startup")
-    batching = (breakdown["collate"] + breakdown["transfer"]) / per_batch
-    bottleneck = batching >= _NEGLIGIBLE
+def _notes(search: Search, config: LoaderConfig, best: Result) -> list[str]:
+    cost, receiving = search.cost, best.timing.receiving
+    batching = (cost.collate + receiving) / (cost.loading + cost.collate + receiving)
+    collating = cost.collate / (cost.loading + cost.collate)
+    bottleneck, slower = batching >= _NEGLIGIBLE, search.tested.fallbacks
+    files = ", ".join(search.tested.shared_files)
     notes = {
         f"Collation is not the bottleneck: with transfer it is {batching:.0%} of a batch's cost. "
         "Look at the dataset.": not bottleneck,
-        f"Collation and transfer are {batching:.0%} of a batch's cost. "
-        "Try collate_fn=fastcollate.stack.": bottleneck and config.collate_fn is default_collate,
+        f"The collate function, {name_of(config.collate_fn)}, dominates: it is {collating:.0%} of a "
+        "batch's cost.": collating > _DOMINATES,
+        f"fastcollate took slower paths: {'; '.join(slower)}. Its logger tells the causes, at level "
+        "INFO.": bool(slower),
+        f"Processes were not tried: the dataset has {files} open, and forked workers would move one "
+        "another's offset in it. Open it in each worker, in worker_init_fn.": bool(files),
         "No training step was run. Workers load during one, which may make up for their cost.": (
             not best.settings.workers
         ),
@@ -122,19 +133,33 @@ def _notes(
     return [note for note, applies in notes.items() if applies]
 
 
-def make_report(search: Search, config: LoaderConfig) -> Report:
-    best, results = search.best(), search.results()
-    with_workers = [result for result in results if result.settings.workers]
-    shown = best if best.settings.workers else min(with_workers or [best], key=lambda r: r.seconds)
-    breakdown = {
-        "startup": shown.timing.startup,
-        "loading": search.cost.loading,
-        "collate": search.cost.collate,
-        "transfer": shown.timing.receiving,
+def _breakdown(search: Search, best: Result) -> dict[str, float]:
+    """The workers' share of the epoch is divided as one batch's cost is."""
+    batches, cost = search.tested.batches, search.cost
+    startup = best.timing.startup / (EPOCHS if best.persistent else 1) if batches else 0
+    each = (best.seconds - startup) / (batches or 1)
+    transfer = min(best.timing.receiving, each)
+    loading = (each - transfer) * cost.loading / (cost.loading + cost.collate)
+    return {
+        "startup": startup,
+        "loading": loading,
+        "collate": each - transfer - loading,
+        "transfer": transfer,
     }
+
+
+def make_report(search: Search, config: LoaderConfig, changes: dict[str, Result]) -> Report:
+    best, results = search.best(), search.results()
     trials = [
         {"arguments": _arguments(r, config), "seconds": r.seconds, "memory_bytes": r.nbytes}
         for r in results
     ]
-    notes = _notes(search, config, best, breakdown)
-    return Report(_arguments(best, config), trials, search.tested.batches, breakdown, notes)
+    notes = _notes(search, config, best)
+    gains = {line: best.seconds / result.seconds for line, result in changes.items()}
+    notes += [f"Tried `{line}`: {gain:.2f} times as fast." for line, gain in gains.items()]
+    advice, line = None, max(gains, key=gains.__getitem__, default="")
+    if line and gains[line] >= _WORTH_A_CHANGE:
+        arguments = _as_code(_arguments(changes[line], config))
+        advice = f"{line}  # {gains[line]:.1f} times as fast as the best above, with {arguments}"
+    breakdown = _breakdown(search, best)
+    return Report(_arguments(best, config), trials, search.tested.batches, breakdown, notes, advice)

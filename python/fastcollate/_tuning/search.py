@@ -83,6 +83,8 @@ class Search:
             methods = ["multiprocessing"]
             first = Settings(1, methods[0], self._prefetch or self._usual_prefetch)
         inline = self._try(first)
+        if self.tested.shared_files:
+            methods = [method for method in methods if method == "thread"]
         for method in methods:
             self._climb(method, inline)
         if self._prefetch is None and (best := self.best().settings).workers:

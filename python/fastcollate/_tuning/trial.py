@@ -13,7 +13,6 @@ from .. import _system
 from .._errors import EmptyBatchError
 from .._loader.config import LoaderConfig
 from .._loader.iterator import Iterator
-from .isolation import run_apart
 from .reading import read
 from .under_test import LoaderUnderTest
 
@@ -75,13 +74,14 @@ def run(
     tested: LoaderUnderTest, settings: Settings, least: float, most: float, timeout: float
 ) -> Timing:
     """Measures steady batches for `least` seconds, or less if the trial would pass `most`."""
-    if settings.workers and settings.method != "thread":
-        return _run(tested, settings, least, most, timeout)
 
     def here(copy: LoaderUnderTest) -> tuple[Timing, int, int | None]:
         return _run(copy, settings, least, most, timeout), copy.position, copy.batches
 
-    timing, tested.position, tested.batches = run_apart(here, tested, timeout)
+    if settings.workers and settings.method != "thread":
+        timing, tested.position, tested.batches = tested.with_workers(here, timeout)
+    else:
+        timing, tested.position, tested.batches = tested.isolation.run(here, tested, timeout)
     return timing
 
 

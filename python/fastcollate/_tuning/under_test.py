@@ -2,19 +2,24 @@
 
 import contextlib
 import itertools
+import multiprocessing
 import sys
 import time
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch.utils.data import get_worker_info
 
+from .._compat import thread_generators
 from .._errors import EmptyBatchError
 from .._loader.config import LoaderConfig
+from .._memory import fallbacks
 from . import cost
-from .isolation import OutOfTimeError, run_apart
+from .isolation import Isolation, OutOfTimeError, UntouchableError
+
+_Result = TypeVar("_Result")
 
 _MOST_INDICES, _MOST_BATCHES = 200_000, 5000
 _DRAWING_SECONDS = 0.2
@@ -50,7 +55,7 @@ def _asks_for_its_worker(dataset: Any) -> bool:
     callers = set()
 
     def notice(frame: Any, event: str, _: object) -> None:
-        if frame.f_code is get_worker_info.__code__:
+        if frame.f_code in (get_worker_info.__code__, thread_generators.get_worker_info.__code__):
             callers.add(frame.f_back.f_globals.get("__name__", ""))
 
     before = sys.getprofile()
@@ -66,9 +71,13 @@ def _asks_for_its_worker(dataset: Any) -> bool:
 class LoaderUnderTest:
     """Trials neither pin nor copy to a device, which a forked child cannot do."""
 
-    def __init__(self, config: LoaderConfig, seconds: float) -> None:
-        self.deadline = time.perf_counter() + seconds
-        self._drawn, complete, length = run_apart(_draw, config, self.patience)
+    def __init__(
+        self, config: LoaderConfig, seconds: float, isolation: Isolation | None = None
+    ) -> None:
+        self._deadline, self.isolation = time.perf_counter() + seconds, isolation or Isolation()
+        self._drawn, complete, length = self.isolation.run(_draw, config, self.patience)
+        self.isolation.moved.clear()  # workers do not run the sampler
+        self.fallbacks: dict[str, int] = {}  # as in stats(), while the cost was measured
         if not self._drawn:
             raise EmptyBatchError(cost.EMPTY)
         self.config = config.replace(
@@ -84,6 +93,31 @@ class LoaderUnderTest:
         self.needs_workers = False
 
     @property
+    def deadline(self) -> float:
+        return self._deadline + self.isolation.startup
+
+    @property
+    def forks_workers(self) -> bool:
+        context = self.config.multiprocessing_context
+        method = (
+            context.get_start_method()
+            if context
+            else multiprocessing.get_start_method(allow_none=True)
+        )
+        return (method or multiprocessing.get_all_start_methods()[0]) == "fork"
+
+    @property
+    def shared_files(self) -> list[str]:
+        """Those that the dataset has open and would read wrongly in workers."""
+        return [] if self.config.worker_init_fn else sorted(self.isolation.moved)
+
+    def with_workers(
+        self, function: Callable[["LoaderUnderTest"], _Result], seconds: float
+    ) -> _Result:
+        """Forked workers inherit everything, so they start from a child. Others get only a copy."""
+        return self.isolation.run(function, self, seconds) if self.forks_workers else function(self)
+
+    @property
     def patience(self) -> float:
         """Seconds allowed for a step that cannot be skipped: the budget left, or a minimum."""
         return max(self.deadline - time.perf_counter(), _LEAST_WAIT)
@@ -97,17 +131,26 @@ class LoaderUnderTest:
     def measure(self, seconds: float) -> cost.Cost:
         """Of a whole batch. A dataset that fails outside a worker is tried in one."""
 
-        def here(tested: LoaderUnderTest) -> tuple[cost.Cost, int | None, int]:
-            return *cost.measure_here(tested.config, tested.indices(), seconds), tested.position
+        def here(tested: LoaderUnderTest) -> tuple[cost.Cost, int | None, int, dict[str, int]]:
+            measured = cost.measure_here(tested.config, tested.indices(), seconds)
+            return *measured, tested.position, fallbacks.totals()
+
+        def in_worker(tested: LoaderUnderTest) -> cost.Cost:
+            return cost.measure_in_worker(tested.config, tested.indices(), patience)
 
         try:
-            part, self.rows, self.position = run_apart(here, self, self.patience)
+            part, self.rows, self.position, self.fallbacks = self.isolation.run(
+                here, self, self.patience
+            )
         except OutOfTimeError:
             raise
-        except Exception:
+        except Exception as error:
+            if isinstance(error, UntouchableError) and not self.config.worker_init_fn:
+                raise
             self.needs_workers = True
         if self.needs_workers:
-            return cost.measure_in_worker(self.config, self.indices(), self.patience)
+            patience = self.patience
+            return self.with_workers(in_worker, patience)
         scale = self.scale = len(self._drawn[0]) / self.rows if self.rows else 1.0
         return cost.Cost(
             part.loading * scale, part.collate * scale, int(part.nbytes * scale), part.busy
@@ -118,5 +161,5 @@ class LoaderUnderTest:
         if self.config.num_workers > 1 and not self.config.uses_threads:
             return True
         with contextlib.suppress(OutOfTimeError):
-            return run_apart(_asks_for_its_worker, self.config.dataset, self.patience)
+            return self.isolation.run(_asks_for_its_worker, self.config.dataset, self.patience)
         return False

@@ -1,0 +1,63 @@
+"""Times the one-line changes that would make a loader faster."""
+
+import copy
+import time
+from typing import Any, NamedTuple
+
+from torch.utils.data import DataLoader, default_collate
+
+from .._collate.api import stack
+from . import trial
+from .replacing import choose_collate_fn, choose_dataset
+from .search import Result, Search
+from .trial import Settings
+
+OPTIMIZE, STACK = "loader = fastcollate.optimize(loader)", "loader.collate_fn = fastcollate.stack"
+
+
+class Candidate(NamedTuple):
+    line: str
+    dataset: Any
+    collate_fn: Any
+
+
+def candidates_for(loader: DataLoader[Any]) -> list[Candidate]:
+    """Those that would change something."""
+    loader = getattr(loader, "base_dataloader", loader)  # Accelerate's wrapper
+    collate_fn = choose_collate_fn(loader)[0]
+    dataset = choose_dataset(loader, collate_fn)[0]
+    found = []
+    if dataset is not loader.dataset or collate_fn is not loader.collate_fn:
+        found.append(Candidate(OPTIMIZE, dataset, collate_fn))
+    if loader.collate_fn is default_collate:
+        found.append(Candidate(STACK, loader.dataset, stack))
+    return found
+
+
+def time_candidates(
+    search: Search, candidates: list[Candidate], seconds: float
+) -> dict[str, Result]:
+    """For each line, the better of the best workers so far and none."""
+    best, deadline = search.best(), time.perf_counter() + seconds
+    ways = dict.fromkeys([best.settings, *[Settings(0)] * (not search.tested.needs_workers)])
+    share, results = seconds / (2 * len(ways) * len(candidates) or 1), dict[str, Result]()
+    for line, dataset, collate_fn in candidates:
+        if OPTIMIZE in results and dataset is candidates[0].dataset:  # the very same change
+            results[line] = results[OPTIMIZE]
+            continue
+        tested = copy.copy(search.tested)
+        tested.config = tested.config.replace(dataset=dataset, collate_fn=collate_fn)
+        for settings in ways:
+            if (left := deadline - time.perf_counter()) < share:
+                break
+            try:
+                timing = trial.run(tested, settings, min(0.25, share / 2), share, left)
+            except Exception:  # out of time, since the loader itself has run
+                break
+            kept = best.persistent and settings.workers > 0
+            result = Result(
+                settings, kept, timing.persistent if kept else timing.restarted, 0, timing
+            )
+            if line not in results or result.seconds < results[line].seconds:
+                results[line] = result
+    return results

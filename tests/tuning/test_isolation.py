@@ -1,0 +1,114 @@
+"""Trials change nothing that the real loader later sees."""
+
+import logging
+import multiprocessing
+import os
+import socket
+import tracemalloc
+
+import numpy as np
+import pytest
+import torch
+from torch.utils import data as stock
+
+from fastcollate import CollateError, DataLoader, tune
+from fastcollate._tuning import auto, isolation
+from support import linux_only
+
+pytestmark = linux_only
+
+
+class Calling:
+    def __init__(self, function, length=500):
+        self.function, self.length = function, length
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, index):
+        return self.function(index)
+
+
+@pytest.mark.parametrize("mode", ["rb", "r+b"])
+def test_open_file_keeps_its_offset_and_gets_no_forked_workers(tmp_path, caplog, mode):
+    np.repeat(np.arange(-1, 500, dtype="i4"), 100).tofile(tmp_path / "records")
+    with (tmp_path / "records").open(mode) as file:
+        file.read(400)
+
+        def record(index):
+            file.seek(400 * (index + 1))
+            return int(np.frombuffer(file.read(400), "i4")[-1])
+
+        source = DataLoader(Calling(record), 32, num_workers="auto")
+        report = tune(source, seconds=1)
+        assert report.best["num_workers"] == 0
+        assert "Processes were not tried" in str(report)
+        assert torch.cat(list(source)).tolist() == list(range(500))
+    assert "offset in" in caplog.text
+
+
+def test_shared_memory_and_logs_are_not_written_to(tmp_path):
+    count, tensor = multiprocessing.Value("i", 0), torch.zeros(1).share_memory_()
+    mapped = np.memmap(tmp_path / "mapped", np.uint8, "w+", shape=1 << 22)
+    with (tmp_path / "log").open("w") as log:
+
+        def touch(index):
+            with count.get_lock():
+                count.value += 1
+            mapped[index] = tensor[0] = 1
+            print(index, file=log, flush=True)
+            return index
+
+        report = tune(DataLoader(Calling(touch), 8), seconds=1.5)
+    assert max(each["arguments"]["num_workers"] for each in report.trials) > 0
+    assert (count.value, tensor.item(), mapped.any()) == (0, 0, False)
+    assert not (tmp_path / "log").read_text()
+
+
+class Receiving(stock.IterableDataset):
+    def __init__(self, receive):
+        self.receive = receive
+
+    def __iter__(self):
+        return (self.receive() for _ in range(9))
+
+
+@pytest.fixture(params=["queue", "pipe", "socket"])
+def channel(request):
+    if request.param == "queue":
+        queue = multiprocessing.SimpleQueue()
+        yield queue.put, queue.get
+        queue.close()
+    elif request.param == "pipe":
+        reading, writing = os.pipe()
+        yield lambda n: os.write(writing, bytes([n])), lambda: os.read(reading, 1)[0]
+        os.close(reading), os.close(writing)
+    else:
+        one, other = socket.socketpair()
+        yield lambda n: one.send(bytes([n])), lambda: other.recv(1)[0]
+        one.close(), other.close()
+
+
+def test_channel_is_not_drained_and_auto_says_why(channel, caplog):
+    send, receive = channel
+    for number in range(9):
+        send(number)
+    source = DataLoader(Receiving(receive), None, num_workers="auto")
+    with pytest.raises(CollateError, match="only once"):
+        tune(source, seconds=2)
+    with caplog.at_level(logging.INFO, "fastcollate"):
+        assert list(source) == list(range(9))
+    assert "only once" in caplog.text
+
+
+@pytest.mark.slow
+def test_without_fork_a_memmap_is_not_read_in(tmp_path, monkeypatch):
+    monkeypatch.setattr(isolation, "CAN_FORK", False)
+    monkeypatch.setattr(auto, "SECONDS", 0.5)
+    mapped = np.memmap(tmp_path / "large", np.uint8, "w+", shape=(1000, 200_000))
+    source = DataLoader(Calling(lambda index: mapped[index, :9].copy()), 8, num_workers="auto")
+    tracemalloc.start()
+    assert source.num_workers >= 0
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < mapped.nbytes / 10
