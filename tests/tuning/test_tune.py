@@ -419,3 +419,16 @@ def test_memory_of_a_batch_of_the_users_class_is_counted():
 
     report = tune(DataLoader(range(64), 8, collate_fn=Batch), seconds=1)
     assert report.trials[0]["memory_bytes"] == 2 * (4 << 20)
+
+
+def test_batches_that_cannot_leave_a_worker_get_none(caplog):
+    def unpicklable(samples):
+        time.sleep(0.005)
+        return lambda: samples
+
+    source = DataLoader(range(64), 8, collate_fn=unpicklable, num_workers="auto")
+    report = tune(source, seconds=1)
+    assert report.best["num_workers"] == 0
+    assert "Processes failed with" in str(report)
+    assert len(list(source)) == 8
+    assert "workers failed with" in caplog.text

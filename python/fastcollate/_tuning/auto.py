@@ -29,9 +29,7 @@ def choose_worker_count(config: LoaderConfig) -> int:
     with random_state_kept():
         try:
             return max(least, _search(config, least, untried, isolation))
-        except (
-            Exception
-        ) as error:  # samples too slow for a trial, or one that the epoch will report
+        except Exception as error:  # samples too slow for a trial, or one that the epoch reports
             stays = config.is_iterable or isolation.moved or isinstance(error, UntouchableError)
             lines = str(error).strip().splitlines() or [repr(error)]
             return _given_up(
@@ -60,6 +58,8 @@ def _search(config: LoaderConfig, least: int, untried: int, isolation: Isolation
     if epoch < _SHORT_EPOCH:
         return int(search.tested.needs_workers)
     search.run()
+    if search.failures and len(search.results()) == 1:
+        return _given_up(least, f"workers failed with {next(iter(search.failures.values()))}")
     if search.out_of_time and len(search.results()) == 1 and epoch > _LONG_EPOCH:
         return _given_up(untried, "workers are too slow to start for a trial, and yet worth it")
     return search.best().settings.workers

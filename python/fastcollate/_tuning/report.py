@@ -126,7 +126,7 @@ def _notes(search: Search, config: LoaderConfig, best: Result) -> list[str]:
         "To try more than one, tune a loader that has more.": not search.shards,
         "Check that the dataset gives each worker its own share: only its call of get_worker_info "
         "was seen.": config.is_iterable and best.settings.workers > 1 >= config.num_workers,
-        f"Threads failed with {search.thread_error}": search.thread_error is not None,
+        **{f"{kind} failed with {error}": True for kind, error in search.failures.items()},
         "Some settings were left untried for lack of time.": search.out_of_time,
         "Some settings were left untried because of the memory limit.": search.out_of_memory,
     }

@@ -64,7 +64,7 @@ class Search:
         self._overhead = 0.0  # the most that a trial has taken to start and stop
         self.out_of_time = self.out_of_memory = False
         self.cost = tested.measure(self._slice / 8)
-        self.thread_error: str | None = None
+        self.failures: dict[str, str] = {}  # for each kind of worker
         self.shards = not tested.config.is_iterable or (trusts_sharding and tested.seems_to_shard())
 
     @property
@@ -151,10 +151,9 @@ class Search:
                 raise
             if time.perf_counter() - start >= timeout:
                 self.out_of_time = True
-            elif settings.method == "thread":
-                self.thread_error = str(error).strip().rpartition("\n")[2] or repr(error)
-            elif not isinstance(error, EmptyBatchError):
-                raise
+            elif not isinstance(error, EmptyBatchError):  # the loader works, but not in this way
+                kind = "Threads" if settings.method == "thread" else "Processes"
+                self.failures[kind] = str(error).strip().rpartition("\n")[2] or repr(error)
             return math.inf
         self._overhead = max(self._overhead, timing.startup)
         self._worker_bytes = max(self._worker_bytes, timing.worker_bytes)
