@@ -327,6 +327,7 @@ def test_error_that_takes_more_than_a_message_keeps_its_type(mode):
     with pytest.raises(subprocess.CalledProcessError) as caught:
         list(DataLoader(range(4), 2, collate_fn=run_decoder, **mode))
     assert caught.value.returncode == 3
+    del caught  # a cycle with this frame, which would keep the workers
 
 
 def in_torchs_memory(samples):

@@ -42,7 +42,7 @@ def possible() -> bool:
     """Whether a request to pin can be met. Warns the first time that it cannot."""
     if any(_blocks.values()) or _worker.stock is not None or accelerator.can_pin():
         return True
-    _warn_once("pin_memory=True needs an accelerator and none was found")
+    _warn_once("pin_memory=True needs an accelerator, but no accelerator is found")
     return False
 
 
