@@ -1,4 +1,4 @@
-"""Lightning puts the loader's state in its checkpoints, and so resumes in the middle of an epoch."""
+"""Lightning puts the loader's state in its checkpoints, and so resumes mid-epoch."""
 
 import tempfile
 

@@ -136,6 +136,41 @@ def test_fetchers():
         fetcher.fetch([None] * 2)
 
 
+def test_a_streams_place_can_be_seen():
+    fetcher = loaders.fetcher_of(iter(stock.DataLoader(Counting(), 2)))
+    assert next(fetching.stream_of(fetcher)) == 0
+    assert (fetcher.fetch([None] * 2).tolist(), fetching.has_ended(fetcher)) == ([1, 2], False)
+    with pytest.raises(StopIteration):
+        fetcher.fetch([None] * 2)
+    assert fetching.has_ended(fetcher)
+
+
+def test_fetcher_asks_for_its_collate_function_after_loading():
+    events = []
+
+    class Logged:
+        def __getitem__(self, index):
+            events.append("load")
+
+    fetcher = fetching.make_fetcher(Logged(), True, lambda _: events.append("collate"), False)
+    assert fetching.fetch_noting_collation(fetcher, [0, 1], lambda: len(events)) == (None, 2)
+    assert events == ["load", "load", "collate"]
+
+
+@pytest.mark.parametrize("module", ["lightning.pytorch.loops", "pytorch_lightning", "train"])
+def test_lightning_is_told_from_other_callers(module):
+    names = {"__name__": module, "method": lambda: fetching.called_by_lightning()}
+    assert eval("method()", names) == (module != "train")
+
+
+@pytest.mark.parametrize("hook", ["register_forward_hook", "register_forward_pre_hook"])
+def test_hooks_of_a_module_are_seen(hook):
+    step = torch.nn.Identity()
+    assert not libraries.is_altered(step)
+    getattr(step, hook)(print)
+    assert libraries.is_altered(step)
+
+
 def test_loaders_state():
     source = stock.DataLoader(Counting(), 2)
     assert (loaders.reported_length(source), len(source)) == (None, 2)

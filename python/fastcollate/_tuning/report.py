@@ -106,12 +106,12 @@ def _notes(search: Search, config: LoaderConfig, best: Result) -> list[str]:
     notes = {
         f"Collation is not the bottleneck: with transfer it is {batching:.0%} of a batch's cost. "
         "Look at the dataset.": not bottleneck,
-        f"The collate function, {name_of(config.collate_fn)}, dominates: it is {collating:.0%} of a "
-        "batch's cost.": collating > _DOMINATES,
-        f"fastcollate took slower paths: {'; '.join(slower)}. Its logger tells the causes, at level "
-        "INFO.": bool(slower),
-        f"Processes were not tried: the dataset has {files} open, and forked workers would move one "
-        "another's offset in it. Open it in each worker, in worker_init_fn.": bool(files),
+        f"The collate function, {name_of(config.collate_fn)}, dominates: it is {collating:.0%} of "
+        "a batch's cost.": collating > _DOMINATES,
+        f"fastcollate took slower paths: {'; '.join(slower)}. Its logger tells the causes, at "
+        "level INFO.": bool(slower),
+        f"Processes were not tried: the dataset has {files} open, and forked workers would move "
+        "one another's offset in it. Open it in each worker, in worker_init_fn.": bool(files),
         "No training step was run. Workers load during one, which may make up for their cost.": (
             not best.settings.workers
         ),
