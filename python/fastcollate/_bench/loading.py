@@ -7,13 +7,16 @@ from typing import Any
 import torch
 from torch.utils import data as stock
 
+from .._collate.api import stack
 from .._dataloader import DataLoader
+from .._tuning.reading import read
 from .datasets import FEATURE_BYTES, FEATURES, Made
 from .stacking import IMAGE, Resident
 from .workload import OURS, START_METHOD, TORCH, Goal, Trial, Workload, epoch, nbytes, tensors
 
 _VOLUMES = (4, 512, 512), (3, 1024, 1024)
 _TUPLES, _ITEMS = 2_000_000, 100_000
+_SAVE_EVERY = 25
 
 
 def _make(kind: Any, dataset: Any, options: dict[str, Any]) -> Any:
@@ -132,6 +135,47 @@ def _items(kind: Any, dataset: _Stream, **options: Any) -> Trial:
     return Trial(lambda: sum(i for _, i in loader), _ITEMS, has_workers=True)
 
 
+class _Augmented(stock.Dataset[Any]):
+    def __init__(self, batch_size: int) -> None:
+        self.batch_size, self._image = batch_size, torch.rand(3, 40, 40)
+
+    def __len__(self) -> int:
+        return 4 * _SAVE_EVERY * self.batch_size
+
+    def __getitem__(self, index: int) -> Any:
+        top, left = torch.randint(8, (2,)).tolist()
+        return self._image[:, top : top + 32, left : left + 32] * 2, index
+
+
+def _saving(kind: Any, workers: int, dataset: _Augmented) -> Trial:
+    options = {"num_workers": workers, "persistent_workers": True} if workers else {}
+    loader = kind(dataset, dataset.batch_size, shuffle=True, collate_fn=stack, **options)
+
+    def step() -> None:
+        for number, batch in enumerate(loader):
+            read(batch)
+            if kind is DataLoader and number % _SAVE_EVERY == 0:
+                loader.state_dict()
+
+    return Trial(step, len(loader), has_workers=workers > 0)
+
+
+def _state(workers: int) -> Workload:
+    stateless = f"{TORCH} with stack"
+    return Workload(
+        f"state-{workers}",
+        f"state_dict every {_SAVE_EVERY} batches of {{n}} random crops, {workers} workers",
+        128,
+        nbytes((3, 32, 32), torch.float32),
+        _Augmented,
+        {
+            OURS: partial(_saving, DataLoader, workers),
+            stateless: partial(_saving, stock.DataLoader, workers),
+        },
+        (Goal(0.98, (stateless,)),),
+    )
+
+
 def _to_device(kind: Any, dataset: Resident, **options: Any) -> Trial:
     loader = _make(kind, dataset, options | {"batch_size": dataset.batch_size})
 
@@ -152,6 +196,8 @@ def workloads() -> list[Workload]:
         _start_up("start-threads", "4 threads against 4 spawned workers", 50, **threads),
         _start_up("start-spawn", "4 spawned workers", 1.5),
         *_split(),
+        _state(0),
+        _state(2),
         Workload(
             "stream",
             '100,000 ("foo", i) items, 4 workers, batch_size=None',
