@@ -1,117 +1,20 @@
-#include "core/platform/platform.h"
+// Shared files are memfds, which others open through /proc.
+#if defined(__linux__)
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/prctl.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include <cerrno>
 #include <new>
 #include <string>
-#include <system_error>
-#include <thread>
 
-#ifdef _WIN32
-#include <windows.h>
-#else
-#include <fcntl.h>
-#include <pthread.h>
-#include <signal.h>
-#include <sys/mman.h>
-#include <sys/resource.h>
-#include <sys/stat.h>
-#include <unistd.h>
-#endif
-#ifdef __linux__
-#include <sys/prctl.h>
-#include <sys/syscall.h>
-#endif
+#include "core/platform/common.h"
 
 namespace fastcollate::platform {
-namespace {
-
-constexpr size_t kTypicalCache = size_t{16} << 20;
-
-bool try_detach(std::function<void()> body) {
-  try {
-    std::thread(std::move(body)).detach();
-    return true;
-  } catch (const std::exception&) {
-    return false;
-  }
-}
-
-void touch(char* data, size_t bytes) {
-  volatile char* pages = data;
-  for (size_t at = 0, step = page_size(); at < bytes; at += step) pages[at] = pages[at];
-}
-
-[[noreturn]] void fail(int error, const char* call) {
-  throw std::system_error(error, std::generic_category(), call);
-}
-
-}  // namespace
-
-#ifdef _WIN32
-
-int64_t process_id() { return GetCurrentProcessId(); }
-size_t page_size() { return 4096; }
-void on_fork(void (*)(), void (*)(), void (*)()) {}
-bool start_thread(std::function<void()> body) { return try_detach(std::move(body)); }
-
-char* map_private(size_t bytes) {
-  void* data = VirtualAlloc(nullptr, bytes, MEM_RESERVE | MEM_COMMIT, PAGE_READWRITE);
-  if (!data) throw std::bad_alloc();
-  return static_cast<char*>(data);
-}
-
-void unmap(char* data, size_t) { VirtualFree(data, 0, MEM_RELEASE); }
-size_t descriptor_limit() { return 512; }
-bool has_ended(int64_t) { return false; }
-
-#else
-
-int64_t process_id() { return getpid(); }
-size_t page_size() { return static_cast<size_t>(sysconf(_SC_PAGESIZE)); }
-
-void on_fork(void (*before)(), void (*in_parent)(), void (*in_child)()) {
-  if (pthread_atfork(before, in_parent, in_child) != 0) throw std::bad_alloc();
-}
-
-bool start_thread(std::function<void()> body) {
-  // A thread inherits its creator's mask. Ctrl-C must interrupt a thread that can act on it.
-  sigset_t blocked, before;
-  sigfillset(&blocked);
-  for (int fault : {SIGSEGV, SIGBUS, SIGFPE, SIGILL}) sigdelset(&blocked, fault);
-  pthread_sigmask(SIG_SETMASK, &blocked, &before);
-  const bool started = try_detach(std::move(body));
-  pthread_sigmask(SIG_SETMASK, &before, nullptr);
-  return started;
-}
-
-char* map_private(size_t bytes) {
-  // Only aligned ranges get huge pages: map too much, then trim both ends.
-  const size_t length = (bytes + page_size() - 1) / page_size() * page_size();
-  void* raw =
-      mmap(nullptr, length + kHugePage, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON, -1, 0);
-  if (raw == MAP_FAILED) throw std::bad_alloc();
-  const size_t head = -reinterpret_cast<uintptr_t>(raw) % kHugePage;
-  char* data = static_cast<char*>(raw) + head;
-  if (head) munmap(raw, head);
-  munmap(data + length, kHugePage - head);
-#ifdef MADV_HUGEPAGE
-  madvise(data, length, MADV_HUGEPAGE);
-#endif
-  return data;
-}
-
-void unmap(char* data, size_t bytes) { munmap(data, bytes); }
-
-bool has_ended(int64_t pid) { return kill(static_cast<pid_t>(pid), 0) != 0 && errno == ESRCH; }
-
-size_t descriptor_limit() {
-  rlimit limit{};
-  return getrlimit(RLIMIT_NOFILE, &limit) == 0 ? static_cast<size_t>(limit.rlim_cur) : 256;
-}
-
-#endif
-
-#ifdef __linux__
 
 namespace {
 
@@ -246,21 +149,6 @@ bool is_open(const FileAddress& address) {
   return stat(path_of(address).c_str(), &status) == 0 && status.st_ino == address.inode;
 }
 
-#else
-
-size_t cache_size() { return kTypicalCache; }
-void populate(char* data, size_t bytes) { touch(data, bytes); }
-bool set_inherited(char*, size_t, bool) { return false; }
-bool can_share_files() { return false; }
-char* create_shared(size_t, FileAddress&, const char*, size_t) { fail(ENOSYS, "memfd_create"); }
-void reserve_shared(const FileAddress&, size_t, size_t) {}
-void discard_shared(char*, size_t) {}
-void map_pages(char*, size_t) {}
-void close_shared(const FileAddress&) {}
-char* open_shared(const FileAddress&, size_t) { fail(ENOSYS, "memfd_create"); }
-char* map_again(char*, size_t) { fail(ENOSYS, "mremap"); }
-bool is_open(const FileAddress&) { return false; }
+}  // namespace fastcollate::platform
 
 #endif
-
-}  // namespace fastcollate::platform
