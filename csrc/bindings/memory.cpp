@@ -17,12 +17,13 @@ namespace {
 using namespace py::literals;
 
 // A Ticket, and the range within its slab.
-using Message =
-    std::tuple<int64_t, int, uint64_t, uint64_t, uint64_t, size_t, size_t, size_t, size_t, size_t>;
+using Message = std::tuple<int64_t, uint64_t, uint64_t, uint64_t, uint64_t, size_t, size_t, size_t,
+                           size_t, size_t>;
 
 Message message_for(const Ticket& ticket, size_t offset, size_t bytes) {
   const auto& [file, token, generation, capacity, slabs, index] = ticket;
-  return {file.pid, file.fd, file.inode, token, generation, capacity, slabs, index, offset, bytes};
+  return {file.pid, file.handle, file.identity, token,  generation,
+          capacity, slabs,       index,         offset, bytes};
 }
 
 // In Python, as pin_memory is given: None for Pinning::kWithLoader.
@@ -89,8 +90,9 @@ void bind_alias(py::module_& module) {
 }
 
 py::object receive(const Message& message) {
-  const auto& [pid, fd, inode, token, generation, capacity, slabs, index, start, size] = message;
-  const Ticket ticket{{pid, fd, inode}, token, generation, capacity, slabs, index};
+  const auto& [pid, handle, identity, token, generation, capacity, slabs, index, start, size] =
+      message;
+  const Ticket ticket{{pid, handle, identity}, token, generation, capacity, slabs, index};
   const size_t offset = start, bytes = size;
   std::unique_ptr<Block> block;
   without_gil([&] { block = Block::receive(ticket, offset, bytes); });

@@ -56,10 +56,10 @@ TEST_CASE("a new shared file has all its pages and is closed on exec") {
   platform::FileAddress file;
   char* data = platform::create_shared(kSize, file, "test");
   struct stat status{};
-  REQUIRE(fstat(file.fd, &status) == 0);
+  REQUIRE(fstat(static_cast<int>(file.handle), &status) == 0);
   CHECK(static_cast<size_t>(status.st_blocks) * 512 >= kSize);
-  CHECK(fcntl(file.fd, F_GETFD) == FD_CLOEXEC);
-  platform::unmap(data, kSize);
+  CHECK(fcntl(static_cast<int>(file.handle), F_GETFD) == FD_CLOEXEC);
+  platform::unmap_shared(data, kSize);
   platform::close_shared(file);
 }
 
@@ -177,7 +177,7 @@ TEST_CASE_FIXTURE(Link, "a ticket that does not match its file is refused") {
   const Ticket ticket = send(filled(1));
   Ticket wrong = ticket;
   SUBCASE("token") { ++wrong.token; }
-  SUBCASE("inode") { ++wrong.file.inode; }
+  SUBCASE("identity") { ++wrong.file.identity; }
   SUBCASE("size") { wrong.capacity *= 2; }
   CHECK_THROWS_AS(consumer.receive(wrong), std::runtime_error);
   CHECK(consumer.stats().slabs == 0);
@@ -268,7 +268,7 @@ TEST_CASE_FIXTURE(Link, "a child that drops a lease leaves the parent's slab as 
 
 TEST_CASE_FIXTURE(Link, "a child closes an inherited descriptor only if it is still the slab's") {
   Lease lease = filled(1);
-  const int fd = send(lease).file.fd;
+  const auto fd = static_cast<int>(send(lease).file.handle);
   const auto is_open_after_drop = [&] {
     lease.reset();
     return close(fd) == 0;

@@ -3,11 +3,11 @@
 namespace fastcollate {
 
 Alias::Alias(const SlabFileView& slab)
-    : slab_{slab.address, platform::map_again(slab.data, slab.bytes()), slab.capacity, slab.slabs} {
-}
+    : slab_{slab.address, platform::map_again(slab.address, slab.data, slab.bytes()), slab.capacity,
+            slab.slabs} {}
 
 Alias::~Alias() {
-  if (pid_ == platform::process_id()) platform::unmap(data(), slab_.bytes());
+  if (pid_ == platform::process_id()) platform::unmap_shared(data(), slab_.bytes());
 }
 
 bool Alias::finished() const {

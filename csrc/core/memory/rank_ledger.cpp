@@ -78,8 +78,7 @@ platform::FileAddress RankLedger::publish() {
 
 void RankLedger::join(const platform::FileAddress& address) {
   const std::lock_guard lock(mutex_);
-  if (group_ == kOwnProcess || std::exchange(tried_, true) || address.inode == address_.inode)
-    return;
+  if (group_ == kOwnProcess || std::exchange(tried_, true) || address == address_) return;
   try {
     board_ = reinterpret_cast<Board*>(platform::open_shared(address, Board::kBytes));
   } catch (const std::exception&) {

@@ -46,12 +46,8 @@ SlabFile::SlabFile(size_t capacity, size_t slabs) : view_{{}, nullptr, capacity,
 
 SlabFile::~SlabFile() {
   if (owned()) view_.header().closed = true;
-  platform::unmap(view_.data, view_.bytes());
-  // A forked child may have closed what it inherited, and have put the number to another use.
-  const platform::FileAddress& file = view_.address;
-  if (owned() || platform::is_open({platform::process_id(), file.fd, file.inode})) {
-    platform::close_shared(file);
-  }
+  platform::unmap_shared(view_.data, view_.bytes());
+  platform::close_shared(view_.address);
   --open_files;
 }
 

@@ -46,7 +46,7 @@ SlabMappings::Mapping::Mapping(SlabMappings& owner, const Ticket& ticket)
   file.data = platform::open_shared(file.address, file.bytes());
 }
 
-SlabMappings::Mapping::~Mapping() { platform::unmap(file.data, file.bytes()); }
+SlabMappings::Mapping::~Mapping() { platform::unmap_shared(file.data, file.bytes()); }
 
 SlabMappings::Mapping& SlabMappings::map(const Ticket& ticket, Doomed& doomed) {
   const Key key{ticket.file.pid, ticket.token};

@@ -1,6 +1,8 @@
 // What the files for the systems share.
 #pragma once
 
+#include <atomic>
+#include <chrono>
 #include <system_error>
 #include <thread>
 
@@ -22,6 +24,13 @@ inline bool try_detach(std::function<void()> body) {
 inline void touch(char* data, size_t bytes) {
   volatile char* pages = data;
   for (size_t at = 0, step = page_size(); at < bytes; at += step) pages[at] = pages[at];
+}
+
+// Starts from the clock, so that it differs from those of an earlier process with the same pid.
+inline uint64_t new_identity() {
+  static std::atomic<uint64_t> last{static_cast<uint64_t>(
+      std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count())};
+  return ++last;
 }
 
 [[noreturn]] inline void fail(int error, const char* call) {

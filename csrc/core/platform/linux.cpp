@@ -1,5 +1,5 @@
 // Shared files are memfds, which others open through /proc.
-#if defined(__linux__)
+#if defined(__linux__) && !defined(FASTCOLLATE_POSIX_SHM)
 
 #include <fcntl.h>
 #include <sys/mman.h>
@@ -12,7 +12,7 @@
 #include <new>
 #include <string>
 
-#include "core/platform/common.h"
+#include "core/platform/posix.h"
 
 namespace fastcollate::platform {
 
@@ -24,24 +24,10 @@ constexpr int kAdviseCollapse = 25;       // Linux 6.1
 constexpr unsigned kMemfdCloseOnExec = 1;
 
 std::string path_of(const FileAddress& address) {
-  return "/proc/" + std::to_string(address.pid) + "/fd/" + std::to_string(address.fd);
+  return "/proc/" + std::to_string(address.pid) + "/fd/" + std::to_string(address.handle);
 }
 
-struct Descriptor {
-  int fd;
-  ~Descriptor() {
-    if (fd >= 0) close(fd);
-  }
-};
-
-char* map_file(int fd, size_t bytes) {
-  char* data = map_private(bytes);  // for its alignment
-  if (mmap(data, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, fd, 0) == MAP_FAILED) {
-    unmap(data, bytes);
-    throw std::bad_alloc();
-  }
-  return data;
-}
+int descriptor_of(const FileAddress& address) { return static_cast<int>(address.handle); }
 
 bool reserve(int fd, size_t offset, size_t bytes) {
   // An interrupted call undoes its work, so under a profiler's timer only short ones ever finish.
@@ -83,16 +69,7 @@ bool set_inherited(char* data, size_t bytes, bool inherited) {
 
 bool can_share_files() {
   // A process that changed its user is not dumpable, which closes its /proc entries to others.
-  if (prctl(PR_GET_DUMPABLE, 0, 0, 0, 0) != 1) return false;
-  try {
-    FileAddress address;
-    unmap(create_shared(page_size(), address, "fastcollate"), page_size());
-    const Descriptor file{address.fd};
-    unmap(open_shared(address, page_size()), page_size());
-    return true;
-  } catch (const std::exception&) {
-    return false;
-  }
+  return prctl(PR_GET_DUMPABLE, 0, 0, 0, 0) == 1 && sharing_works();
 }
 
 char* create_shared(size_t bytes, FileAddress& address, const char* name, size_t reserved_from) {
@@ -107,18 +84,23 @@ char* create_shared(size_t bytes, FileAddress& address, const char* name, size_t
     unmap(data, bytes);
     throw std::bad_alloc();
   }
-  address = {process_id(), file.fd, status.st_ino};
+  address = {process_id(), static_cast<uint64_t>(file.fd), status.st_ino};
   file.fd = -1;
   return data;
 }
 
 void reserve_shared(const FileAddress& address, size_t offset, size_t bytes) {
-  if (!reserve(address.fd, offset, bytes)) throw std::bad_alloc();
+  if (!reserve(descriptor_of(address), offset, bytes)) throw std::bad_alloc();
 }
 
 void discard_shared(char* data, size_t bytes) { madvise(data, bytes, MADV_REMOVE); }
 
-void close_shared(const FileAddress& address) { close(address.fd); }
+void close_shared(const FileAddress& address) {
+  // A forked child may have closed what it inherited, and have put the number to another use.
+  if (address.pid == process_id() || is_open({process_id(), address.handle, address.identity})) {
+    close(descriptor_of(address));
+  }
+}
 
 char* open_shared(const FileAddress& address, size_t bytes) {
   // Look before opening: the number may by now stand for a pipe or a device.
@@ -126,7 +108,7 @@ char* open_shared(const FileAddress& address, size_t bytes) {
   const Descriptor file{open(path_of(address).c_str(), O_RDWR | O_CLOEXEC)};
   struct stat status{};
   if (file.fd < 0 || fstat(file.fd, &status) != 0) fail(errno, "open");
-  if (status.st_ino != address.inode || static_cast<size_t>(status.st_size) != bytes) {
+  if (status.st_ino != address.identity || static_cast<size_t>(status.st_size) != bytes) {
     fail(ENOENT, "open");
   }
   return map_file(file.fd, bytes);
@@ -137,7 +119,7 @@ void map_pages(char* data, size_t bytes) {
   madvise(data, bytes, kAdvisePopulateWrite);
 }
 
-char* map_again(char* data, size_t bytes) {
+char* map_again(const FileAddress&, char* data, size_t bytes) {
   void* again = mremap(data, 0, bytes, MREMAP_MAYMOVE);  // a size of 0 asks for a duplicate
   if (again == MAP_FAILED) fail(errno, "mremap");
   madvise(again, bytes, MADV_DONTFORK);
@@ -146,7 +128,7 @@ char* map_again(char* data, size_t bytes) {
 
 bool is_open(const FileAddress& address) {
   struct stat status{};
-  return stat(path_of(address).c_str(), &status) == 0 && status.st_ino == address.inode;
+  return stat(path_of(address).c_str(), &status) == 0 && status.st_ino == address.identity;
 }
 
 }  // namespace fastcollate::platform

@@ -1,4 +1,4 @@
-// Every operating-system call that the core makes.
+// Every operating-system call that the core makes. Each system has a file beside this one.
 #pragma once
 
 #include <cstddef>
@@ -31,11 +31,15 @@ void populate(char* data, size_t bytes);
 // Whether a forked child gets the range. False if the request had no effect.
 bool set_inherited(char* data, size_t bytes, bool inherited);
 
-// Where another process finds an anonymous shared file for as long as its owner keeps it open.
+// Where another process finds a shared file for as long as its owner keeps it open. The file goes
+// with its last mapping, however the processes end.
 struct FileAddress {
   int64_t pid = 0;
-  int fd = -1;
-  uint64_t inode = 0;
+  uint64_t handle = 0, identity = 0;  // opaque. A handle may be reused, but not with its identity
+
+  bool operator==(const FileAddress& other) const {
+    return pid == other.pid && identity == other.identity;
+  }
 };
 
 // Whether this process can make shared files that its parent is allowed to open.
@@ -47,9 +51,11 @@ bool can_share_files();
 char* create_shared(size_t bytes, FileAddress& address, const char* name, size_t reserved_from = 0);
 // Reserves more of a file that this process has made. Throws std::bad_alloc.
 void reserve_shared(const FileAddress& address, size_t offset, size_t bytes);
-// Frees these pages of a shared mapping, in every process.
+// Frees these pages of a shared mapping in every process, where the system can.
 void discard_shared(char* data, size_t bytes);
+// For the owner, or a forked child of it. Mappings stay.
 void close_shared(const FileAddress& address);
+void unmap_shared(char* data, size_t bytes);
 
 // Maps the file of another process and keeps no descriptor. Throws std::system_error.
 char* open_shared(const FileAddress& address, size_t bytes);
@@ -59,9 +65,9 @@ void map_pages(char* data, size_t bytes);
 
 // Maps a shared file's mapping at a second address, which a forked child does not get. Throws
 // std::system_error.
-char* map_again(char* data, size_t bytes);
+char* map_again(const FileAddress& address, char* data, size_t bytes);
 
-// False once the owner has closed the file or died.
+// False once the owner has died. May be true of a file that a living owner has closed.
 bool is_open(const FileAddress& address);
 
 // True only if there is surely no such process.

@@ -10,7 +10,7 @@
 #include <cerrno>
 #include <new>
 
-#include "core/platform/common.h"
+#include "core/platform/posix.h"
 
 namespace fastcollate::platform {
 
@@ -49,6 +49,30 @@ char* map_private(size_t bytes) {
 }
 
 void unmap(char* data, size_t bytes) { munmap(data, bytes); }
+
+void unmap_shared(char* data, size_t bytes) { munmap(data, bytes); }
+
+char* map_file(int fd, size_t bytes) {
+  char* data = map_private(bytes);  // for its alignment
+  if (mmap(data, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, fd, 0) == MAP_FAILED) {
+    unmap(data, bytes);
+    throw std::bad_alloc();
+  }
+  return data;
+}
+
+bool sharing_works() {
+  FileAddress address;
+  bool works = true;
+  try {
+    unmap_shared(create_shared(page_size(), address, "fastcollate"), page_size());
+    unmap_shared(open_shared(address, page_size()), page_size());
+  } catch (const std::exception&) {
+    works = false;
+  }
+  if (address.pid) close_shared(address);
+  return works;
+}
 
 bool has_ended(int64_t pid) { return kill(static_cast<pid_t>(pid), 0) != 0 && errno == ESRCH; }
 
