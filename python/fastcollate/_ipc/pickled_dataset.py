@@ -135,15 +135,30 @@ class PickledDataset:
 
     def __reduce__(self) -> tuple[Any, ...]:
         if sys.platform == "win32":
-            self._file.seek(0)
-            return _open, (bytearray(self._file.read()), self._start, self._attachments)
-        return _open, (reduction.DupFd(self._file.fileno()), self._start, self._attachments)
+            descriptor: Any = _DupHandle(self._file.fileno())
+        else:
+            descriptor = reduction.DupFd(self._file.fileno())
+        return _open, (descriptor, self._start, self._attachments)
 
 
-def _open(data: Any, start: int, attachments: list[Any]) -> Any:
-    if not isinstance(data, bytearray):
-        with open(data.detach(), "rb") as file:
-            data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)  # shared until written to
+if sys.platform == "win32":
+    import msvcrt
+    from multiprocessing.context import get_spawning_popen
+
+    class _DupHandle:
+        """As ``DupFd``: gives a descriptor to the process that is being started."""
+
+        def __init__(self, descriptor: int) -> None:
+            handle = msvcrt.get_osfhandle(descriptor)
+            self._handle = get_spawning_popen().duplicate_for_child(handle)
+
+        def detach(self) -> int:
+            return msvcrt.open_osfhandle(self._handle, os.O_RDONLY)
+
+
+def _open(descriptor: Any, start: int, attachments: list[Any]) -> Any:
+    with open(descriptor.detach(), "rb") as file:
+        data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)  # shared until written to
     _opening[:] = *attachments, data
     gc.disable()  # it would search millions of new objects again and again, and find nothing
     try:
