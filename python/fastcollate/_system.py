@@ -6,11 +6,13 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
+if sys.platform != "linux":
+    import psutil
+
 PROC = Path("/proc")
 CGROUP = Path("/sys/fs/cgroup")
 
 _UNLIMITED = 1 << 62  # version 1 writes a number this large for no limit
-_ASSUMED_MEMORY = 8 << 30  # where the system does not say
 
 
 def read(path: Path) -> str:
@@ -87,15 +89,16 @@ def address_space_left() -> int:
 
 def total_memory() -> int:
     """The machine's memory in bytes, or the cgroup's limit if that is lower."""
-    try:
-        physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    except (AttributeError, ValueError, OSError):
-        physical = _ASSUMED_MEMORY
+    if sys.platform != "linux":
+        return int(psutil.virtual_memory().total)
+    physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     return min([physical, *(limit for _, limit in _memory_limits())])
 
 
 def available_memory(*, with_swap: bool = False) -> int | None:
     """Bytes that can be had without waking the out-of-memory killer; None if unknown."""
+    if sys.platform != "linux":  # whose swap grows as it is needed
+        return None if with_swap else int(psutil.virtual_memory().available)
     info = read_table(PROC / "meminfo")
     if "MemAvailable" not in info:
         return None

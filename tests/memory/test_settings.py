@@ -1,5 +1,7 @@
 import os
+import sys
 
+import psutil
 import pytest
 import torch
 
@@ -30,6 +32,8 @@ VERSION_1 = {  # as in a container, which sees its own group at the top
 
 @pytest.fixture(params=[VERSION_1, VERSION_2], ids=["v1", "v2"])
 def container(request, tmp_path, monkeypatch):
+    if sys.platform != "linux":
+        pytest.skip("needs cgroups")
     for name, text in (request.param | {"proc/meminfo": "MemAvailable: 99999999 kB"}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{text}\n")
@@ -135,3 +139,8 @@ def test_default_limit_leaves_room_under_an_address_space_cap(container):
     (_system.PROC / "self/status").write_text(f"VmSize: {2 * GIB >> 10} kB\n")
     fastcollate.configure()
     assert settings.share().memory_limit == GIB // 4
+
+
+def test_memory_size_is_the_systems():
+    assert 0 < _system.available_memory() <= _system.total_memory() <= psutil.virtual_memory().total
+    assert sys.platform == "linux" or _system.total_memory() == psutil.virtual_memory().total
