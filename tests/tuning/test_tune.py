@@ -3,6 +3,7 @@
 How close it gets to the best settings depends on timing, so the benchmarks measure that.
 """
 
+import itertools
 import json
 import queue
 import random
@@ -18,7 +19,8 @@ from torch.utils import data as stock
 import fastcollate
 from fastcollate import CollateError, DataLoader, _system, tune
 from fastcollate._cli import main
-from fastcollate._tuning import auto, isolation, trial
+from fastcollate._loader.config import LoaderConfig
+from fastcollate._tuning import auto, cost, isolation, trial
 from fastcollate._tuning.cost import Cost
 from fastcollate._tuning.under_test import LoaderUnderTest
 from support import MODES, Numbered, NumberedStream, assert_same, helpers, intact, linux_only, modes
@@ -432,3 +434,20 @@ def test_batches_that_cannot_leave_a_worker_get_none(caplog):
     assert "Processes failed with" in str(report)
     assert len(list(source)) == 8
     assert "workers failed with" in caplog.text
+
+
+@pytest.mark.parametrize("waits", [False, True])
+def test_coarse_cpu_clock_tells_work_from_waiting(waits, monkeypatch):
+    def load(samples):
+        end = clock() + 0.001
+        time.sleep(0.001 * waits)
+        while not waits and clock() < end:
+            pass
+
+    clock = time.process_time
+    monkeypatch.setattr(cost, "_CPU_TICK", 1 / 64)
+    monkeypatch.setattr(time, "process_time", lambda: int(clock() * 64) / 64)
+    if not waits:  # so that other processes cannot make it seem to wait
+        monkeypatch.setattr(time, "perf_counter", clock)
+    config = LoaderConfig.of(DataLoader(range(9), collate_fn=load), num_workers=0)
+    assert (cost.measure_here(config, itertools.repeat([0]), 1)[0].busy < 0.8) == waits

@@ -2,6 +2,7 @@
 
 import contextlib
 import statistics
+import sys
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -16,6 +17,8 @@ from .reading import read
 
 _GROWTH = 4
 _REPEATS = 5
+_CPU_TICK = 1 / 64 if sys.platform == "win32" else 0  # seconds, by which the CPU clocks advance
+_ENOUGH_TICKS = 10
 EMPTY = "the loader is empty, so there is nothing to tune"
 
 
@@ -24,6 +27,16 @@ class Cost(NamedTuple):
     collate: float
     nbytes: int
     busy: float  # the part of the time that was spent on a CPU, and not waiting
+
+
+def _busy(costs: list[Cost]) -> float:
+    """Over all of them, since one may be shorter than a tick. In doubt, the dataset is busy."""
+    cpu = sum(cost.busy * _seconds([cost]) for cost in costs)
+    return min(1, (cpu + _CPU_TICK) / _seconds(costs))
+
+
+def _seconds(costs: list[Cost]) -> float:
+    return sum(cost.loading + cost.collate for cost in costs)
 
 
 class _TimedCollate:
@@ -41,7 +54,7 @@ class _TimedCollate:
         start, cpu = self._since or (loaded, time.thread_time())
         batch = self._collate(samples)
         end, cpu = time.perf_counter(), time.thread_time() - cpu
-        cost = Cost(loaded - start, end - loaded, read(batch), min(1, cpu / (end - start)))
+        cost = Cost(loaded - start, end - loaded, read(batch), cpu / (end - start))
         self.start()
         return cost
 
@@ -51,7 +64,7 @@ def _timed_fetch(fetcher: Fetcher, indices: Any) -> Cost:
     start, cpu = time.perf_counter(), time.process_time()
     batch, loaded = fetch_noting_collation(fetcher, indices, time.perf_counter)
     end, cpu = time.perf_counter(), time.process_time() - cpu
-    return Cost(loaded - start, end - loaded, read(batch), min(1, cpu / (end - start)))
+    return Cost(loaded - start, end - loaded, read(batch), cpu / (end - start))
 
 
 def measure_here(
@@ -66,7 +79,11 @@ def measure_here(
     whole = len(next(batches)) if config.batched else 1
     rows, costs, loads = 1, list[Cost](), 0
     deadline = time.perf_counter() + 4 * seconds
-    while len(costs) < _REPEATS and not (costs and time.perf_counter() > deadline):
+    spent = 0.0  # on those in `costs`
+    while not costs or (
+        (len(costs) < _REPEATS or spent < _ENOUGH_TICKS * _CPU_TICK)
+        and time.perf_counter() < deadline
+    ):
         indices = next(batches)[:rows] if rows < whole else next(batches)
         try:
             try:
@@ -85,8 +102,10 @@ def measure_here(
         if rows < whole and _GROWTH * (cost.loading + cost.collate) <= 2 * seconds:
             rows, costs = rows * _GROWTH, []
         else:
+            spent = _seconds([cost]) + (spent if costs else 0)
             costs.append(cost)
-    return Cost(*map(statistics.median, zip(*costs, strict=True))), rows if rows < whole else None
+    median = Cost(*map(statistics.median, zip(*costs, strict=True)))
+    return median._replace(busy=_busy(costs)), rows if rows < whole else None
 
 
 def measure_in_worker(config: LoaderConfig, batches: Iterator[Any], timeout: float) -> Cost:
@@ -105,4 +124,4 @@ def measure_in_worker(config: LoaderConfig, batches: Iterator[Any], timeout: flo
         costs: list[Cost] = [*results]
     if not costs:
         raise EmptyBatchError(EMPTY)
-    return costs[-1]
+    return costs[-1]._replace(busy=_busy(costs[-1:]))
