@@ -7,6 +7,7 @@ the reader waits for ever. A pipe of its own just ends.
 import contextlib
 import multiprocessing
 import queue
+import sys
 import threading
 import time
 from multiprocessing.connection import wait
@@ -17,6 +18,20 @@ from ..._compat import processes
 from ..._compat.fetching import on_pin_thread
 
 _WATCH_SECONDS = 0.2
+_MOST_AWAITED = 60 if sys.platform == "win32" else sys.maxsize  # in one call
+_TURN_SECONDS = 0.002
+
+
+def _wait(readers: list[Any], deadline: float) -> list[Any]:
+    """Those that are ready, or none at the deadline."""
+    if len(readers) <= _MOST_AWAITED:
+        return wait(readers, deadline - time.monotonic())
+    groups = [readers[at : at + _MOST_AWAITED] for at in range(0, len(readers), _MOST_AWAITED)]
+    while True:
+        ready = [reader for group in groups for reader in wait(group, 0)]
+        if ready or time.monotonic() >= deadline:
+            return ready
+        wait(groups[0], _TURN_SECONDS)
 
 
 class Results:
@@ -47,7 +62,7 @@ class Results:
         """Raises ``queue.Empty`` also when a worker has died, upon which torch looks for it."""
         deadline = time.monotonic() + timeout
         while True:
-            self._ready = self._ready or wait(list(self._open), deadline - time.monotonic())
+            self._ready = self._ready or _wait(list(self._open), deadline)
             if not self._ready:
                 raise queue.Empty
             reader: Any = self._ready.pop()
