@@ -27,7 +27,8 @@ settings.load_profile("seeded")
 if sys.platform == "linux":  # the default before Python 3.14; tests name any other that they want
     multiprocessing.set_start_method("fork", force=True)
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
-multiprocessing.set_forkserver_preload(["fastcollate", "pytest"])
+if sys.platform != "win32":
+    multiprocessing.set_forkserver_preload(["fastcollate", "pytest"])
 
 
 def pytest_collection_modifyitems(items):

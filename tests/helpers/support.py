@@ -1,5 +1,6 @@
 """Shared by the tests. Workers under spawn import their datasets from here."""
 
+import ctypes
 import dataclasses
 import multiprocessing
 import os
@@ -17,8 +18,10 @@ import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
 import fastcollate
+from fastcollate import _core
 
-linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs fork, memfd and /proc")
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs fork, signals or /proc")
+UNFORKED = "spawn" if sys.platform == "win32" else "forkserver"  # the quickest that pickles
 # As a string, so that importing this does not initialise CUDA.
 without_accelerator = pytest.mark.skipif("torch.cuda.is_available()", reason="has a GPU")
 
@@ -182,11 +185,21 @@ class Counts:
 
 
 def slab_mappings(pid="self"):
-    return Path(f"/proc/{pid}/maps").read_text().count("memfd:fastcollate")
+    if sys.platform != "linux":
+        assert pid == "self"
+        return _core.mapped_files() + _core.pool_stats(True)["buffers"]
+    maps = Path(f"/proc/{pid}/maps").read_text()
+    return maps.count("memfd:fastcollate") + maps.count("/dev/shm/fastcollate")
 
 
 def descriptors(pid="self"):
-    return len(os.listdir(f"/proc/{pid}/fd"))
+    if sys.platform == "linux":
+        return len(os.listdir(f"/proc/{pid}/fd"))
+    assert pid == "self"
+    if sys.platform != "win32":
+        return len(os.listdir("/dev/fd"))
+    is_open, flags = ctypes.windll.kernel32.GetHandleInformation, ctypes.byref(ctypes.c_ulong())
+    return sum(is_open(handle, flags) != 0 for handle in range(4, 1 << 14, 4))  # Wine has no count
 
 
 def helpers():

@@ -10,9 +10,7 @@ from torch.utils.data import IterableDataset
 
 from fastcollate import CollateError, stack
 from fastcollate._ipc import transport
-from support import Counts, Forked, Numbered, intact, linux_only, loader, slab_mappings
-
-pytestmark = linux_only
+from support import UNFORKED, Counts, Forked, Numbered, intact, linux_only, loader, slab_mappings
 
 
 def one_worker():
@@ -39,6 +37,7 @@ def test_slab_sent_in_several_messages_is_held_by_each(kept):
     assert counted.reused > 50
 
 
+@linux_only
 def test_forked_child_dropping_a_batch_does_not_release_it():
     batches = one_worker()
     held = [next(batches)]
@@ -47,6 +46,7 @@ def test_forked_child_dropping_a_batch_does_not_release_it():
     assert intact(held[0])
 
 
+@linux_only
 def test_parent_dropping_a_batch_leaves_it_to_a_forked_child():
     batches = one_worker()
     held = [next(batches)]
@@ -56,6 +56,7 @@ def test_parent_dropping_a_batch_leaves_it_to_a_forked_child():
     assert child.finish()
 
 
+@linux_only
 def test_forked_child_does_not_keep_idle_slabs():
     batches = loader(persistent_workers=True)
     drain(batches)
@@ -80,6 +81,7 @@ class ForkingCollate:
         return batch, verdict
 
 
+@linux_only
 def test_worker_that_forks_leaves_its_batch_to_the_child():
     results = loader(num_workers=1, collate_fn=ForkingCollate())
     assert [verdict for batch, verdict in results if intact(batch)][19] is True
@@ -93,7 +95,7 @@ def check_later(inbox, outbox):
 
 
 def test_batch_sent_on_to_a_third_process_is_a_copy():
-    context = multiprocessing.get_context("fork")
+    context = multiprocessing.get_context()
     inbox, outbox = context.SimpleQueue(), context.SimpleQueue()
     third = context.Process(target=check_later, args=(inbox, outbox), daemon=True)
     third.start()
@@ -116,7 +118,7 @@ def exit_with_verdict(batch):
 
 
 def test_batch_as_the_argument_of_a_new_process():
-    context = multiprocessing.get_context("forkserver")
+    context = multiprocessing.get_context(UNFORKED)
     process = context.Process(target=exit_with_verdict, args=(next(one_worker()),))
     process.start()
     process.join()

@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import signal
 import subprocess
+import sys
 from pathlib import Path
 
 import psutil
@@ -13,9 +14,10 @@ import pytest
 import torch
 
 import fastcollate
-from fastcollate import stack
+from fastcollate import _core, stack
 from fastcollate._memory import placement
 from support import (
+    UNFORKED,
     Counts,
     Numbered,
     NumberedStream,
@@ -28,8 +30,6 @@ from support import (
     run_python,
     slab_mappings,
 )
-
-pytestmark = linux_only
 
 
 def assert_whole_epoch(batches, length=96):
@@ -47,7 +47,7 @@ def use_file_system(_):
 @pytest.mark.parametrize("persistent", [False, True])
 @pytest.mark.parametrize("dataset", [Numbered(), NumberedStream()], ids=["map", "iterable"])
 @pytest.mark.parametrize("start", [None, use_file_system], ids=["descriptor", "file_system"])
-@pytest.mark.parametrize("method", ["fork", "forkserver"])
+@pytest.mark.parametrize("method", [pytest.param("fork", marks=linux_only), UNFORKED])
 def test_batches_are_right_and_slabs_are_recycled(method, start, dataset, persistent):
     batches = loader(
         dataset, multiprocessing_context=method, worker_init_fn=start, persistent_workers=persistent
@@ -151,19 +151,24 @@ def test_beyond_the_limit_slabs_are_used_once():
     batches = loader(persistent_workers=True)
     assert_whole_epoch(batches)
     assert (counted.unkept, slab_mappings()) == (24, 0)
-    assert all(slab_mappings(worker.pid) <= 4 for worker in multiprocessing.active_children())
+    if sys.platform == "linux":
+        assert all(slab_mappings(worker.pid) <= 4 for worker in multiprocessing.active_children())
 
 
-def test_steady_state_is_flat():
-    batches = loader(Numbered(4000), persistent_workers=True)
+@pytest.mark.parametrize("count", [1000, pytest.param(10_000, marks=pytest.mark.slow)])
+def test_steady_state_is_flat(count):
+    batches = loader(Numbered(4 * count), persistent_workers=True)
     assert all(map(intact, batches))
-    counted, before = Counts(), descriptors()
+    counted, before, mapped = Counts(), descriptors(), _core.mapping_stats()["mapped"]
     assert all(map(intact, batches))
-    assert counted.allocated <= 4
+    # Each batch has taken one buffer, which was read where the worker wrote it.
+    assert counted.reused + counted.allocated == count
+    assert _core.mapping_stats()["mapped"] - mapped <= counted.allocated <= 4
     assert descriptors() == before
     assert slab_mappings() <= 12
 
 
+@linux_only
 def test_without_memfd_torchs_shared_memory_is_used(monkeypatch):
     monkeypatch.setattr(placement, "can_use_slabs", lambda: False)
     held = list(loader(multiprocessing_context="fork"))
@@ -172,6 +177,7 @@ def test_without_memfd_torchs_shared_memory_is_used(monkeypatch):
     assert slab_mappings() == 0
 
 
+@linux_only
 def test_batches_take_no_room_in_dev_shm():
     maps = Path("/proc/self/maps")
     before = maps.read_text().count("/dev/shm/torch_")
@@ -180,11 +186,12 @@ def test_batches_take_no_room_in_dev_shm():
     assert slab_mappings() == len(held)
 
 
+@linux_only
 @pytest.mark.slow
 def test_more_batches_and_fields_than_descriptors():
     printed = run_python("""
         import resource
-        from support import Numbered, intact, loader
+        from support import UNFORKED, Numbered, intact, loader
         resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
         print(all(map(intact, list(loader(Numbered(1200))))))
         wide = [[Numbered()[i]] * 150 for i in range(12)]
@@ -193,11 +200,12 @@ def test_more_batches_and_fields_than_descriptors():
     assert printed.split() == ["True", "True"]
 
 
+@linux_only
 @pytest.mark.slow
 def test_killed_worker_gives_an_error_and_leaves_its_batches():
     printed = run_python("""
         import multiprocessing, signal
-        from support import Numbered, intact, loader
+        from support import UNFORKED, Numbered, intact, loader
         source = loader(Numbered(4000), timeout=0)  # torch then looks at its workers every 5 s
         batches = iter(source)
         held = [next(batches) for _ in range(4)]
@@ -215,21 +223,21 @@ def test_killed_worker_gives_an_error_and_leaves_its_batches():
     assert printed.split() == ["True", "True", "1000"]
 
 
-@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL], ids=["ctrl-c", "sigkill"])
+@pytest.mark.parametrize("how", [pytest.param("ctrl-c", marks=linux_only), "kill"])
 @pytest.mark.slow
 def test_nothing_outlives_an_interrupted_consumer(how):
     command = python_command("""
-        from support import Numbered, loader
+        from support import UNFORKED, Numbered, loader
         for step, batch in enumerate(loader(Numbered(10**8))):
             if step == 10:
                 print(flush=True)
     """)
-    files = set(os.listdir("/dev/shm"))
+    files = set(Path("/dev/shm").glob("*"))
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
     with subprocess.Popen(command, start_new_session=True, **pipes) as consumer:
         consumer.stdout.readline()
         workers = psutil.Process(consumer.pid).children(recursive=True)
-        (os.killpg if how == signal.SIGINT else os.kill)(consumer.pid, how)
+        consumer.kill() if how == "kill" else os.killpg(consumer.pid, signal.SIGINT)
         consumer.wait(30)
 
     def gone(worker):
@@ -240,4 +248,4 @@ def test_nothing_outlives_an_interrupted_consumer(how):
 
     assert len(workers) >= 2
     assert eventually(lambda: all(map(gone, workers)), 40)
-    assert set(os.listdir("/dev/shm")) <= files
+    assert set(Path("/dev/shm").glob("*")) <= files

@@ -7,6 +7,7 @@ import subprocess
 import threading
 import time
 
+import psutil
 import pytest
 import torch
 
@@ -26,7 +27,6 @@ from support import (
     slab_mappings,
 )
 
-pytestmark = linux_only
 CHUNKS = MODES["processes"] | {"batch_size": None}
 with_processes = modes("processes", "split", chunks=CHUNKS)
 with_workers = modes("processes", "threads", "split", "split-threads", chunks=CHUNKS)
@@ -45,7 +45,7 @@ class Faulty(Numbered):
             if self.fault == "raise":
                 raise LookupError("no such file")
             if self.fault == "die":
-                os.kill(os.getpid(), signal.SIGKILL)
+                psutil.Process().kill()
             if self.fault == "exit":
                 os._exit(0)
             if self.fault == "unpicklable":
@@ -117,6 +117,7 @@ def test_dead_worker_is_an_error(mode, persistent, fault):
     check_epoch(source)
 
 
+@linux_only
 @with_processes
 def test_worker_that_died_between_epochs_is_replaced(mode):
     source = make(Numbered(), mode, persistent_workers=True)
@@ -131,6 +132,7 @@ def test_worker_that_died_between_epochs_is_replaced(mode):
     check_epoch(source)
 
 
+@linux_only
 def test_worker_killed_in_the_middle_of_a_message_does_not_hang_another_thread():
     batches = iter(DataLoader(["x" * (1 << 20)] * 8, num_workers=2))
     assert batches._processes.launcher.results._queues[0]._reader.poll(30)
@@ -223,6 +225,7 @@ def test_tasks_that_fill_a_dead_workers_pipe_leave_no_thread():
         list(DataLoader(Faulty("die"), batch_sampler=indices, num_workers=1, prefetch_factor=4))
 
 
+@linux_only
 @with_workers
 @persistence
 @pytest.mark.slow
@@ -251,6 +254,7 @@ def test_straggler_never_writes_into_a_reused_buffer(mode):
     assert all(map(intact, others))
 
 
+@linux_only
 @with_workers
 def test_forked_child_that_drops_the_iterator_leaves_the_workers_alone(mode):
     held = [iter(make(Numbered(), mode))]
@@ -272,6 +276,7 @@ def test_failure_to_start_a_thread(mode, monkeypatch):
         iter(make(Numbered(), mode))
 
 
+@linux_only
 @with_processes
 def test_failure_to_start_a_process(mode, monkeypatch):
     fork, allowed = os.fork, iter([True])

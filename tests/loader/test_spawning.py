@@ -3,6 +3,7 @@
 import collections
 import multiprocessing
 import os
+import queue
 import subprocess
 import sys
 import textwrap
@@ -13,9 +14,8 @@ import torch
 from torch.utils import data as stock
 
 from fastcollate import DataLoader
-from support import MODES, Numbered, assert_same, linux_only, modes, row
-
-pytestmark = linux_only
+from fastcollate._loader.workers import results
+from support import MODES, UNFORKED, Numbered, assert_same, linux_only, modes, row
 
 
 @modes("processes", "split", chunks=MODES["processes"] | {"batch_size": None})
@@ -33,7 +33,7 @@ def test_local_classes_and_lambdas(mode):
 
     dataset = Local(41)
     dataset.transform = lambda data, label: (data * 2, label)
-    options = {"batch_size": 8, "multiprocessing_context": "forkserver"} | mode
+    options = {"batch_size": 8, "multiprocessing_context": UNFORKED} | mode
     batches = iter(DataLoader(dataset, worker_init_fn=lambda worker: None, **options))
     for expected in stock.DataLoader(stock.Subset(dataset, range(40)), options["batch_size"]):
         assert_same(next(batches), expected)
@@ -57,7 +57,7 @@ class Pickled(Numbered):
         self.arrivals.wait(60)  # passes only if no worker's start waits for another's
 
 
-@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+@pytest.mark.parametrize("method", sorted({"spawn", UNFORKED}))
 @pytest.mark.slow
 def test_dataset_is_pickled_once_and_workers_start_side_by_side(method, monkeypatch):
     monkeypatch.setattr(Pickled, "times", 0)
@@ -82,7 +82,7 @@ class Sharing(Numbered):
 
 
 def test_what_is_shared_stays_shared():
-    context = multiprocessing.get_context("forkserver")
+    context = multiprocessing.get_context(UNFORKED)
     list(DataLoader(dataset := Sharing(context), num_workers=2, multiprocessing_context=context))
     assert dataset.tensor.tolist() == sorted(dataset.queue.get() for _ in range(6)) == [*range(6)]
     assert dataset.count.value == 6
@@ -92,7 +92,7 @@ def test_more_tensors_than_forkserver_has_descriptors_for():
     samples = [
         (data := row(i, 33), data[1::2], data[:0], torch.tensor(i).half()) for i in range(600)
     ]
-    source = DataLoader(samples, 100, num_workers=2, multiprocessing_context="forkserver")
+    source = DataLoader(samples, 100, num_workers=2, multiprocessing_context=UNFORKED)
     assert_same(list(source), list(stock.DataLoader(samples, 100)))
 
 
@@ -101,7 +101,7 @@ def test_dataset_that_cannot_be_pickled():
     dataset = Numbered()
     dataset.lock = threading.Lock()
     with pytest.raises(TypeError, match="pickle"):
-        iter(DataLoader(dataset, num_workers=2, multiprocessing_context="forkserver"))
+        iter(DataLoader(dataset, num_workers=2, multiprocessing_context=UNFORKED))
 
 
 @pytest.mark.slow
@@ -145,6 +145,7 @@ for split in (False, True):
 """
 
 
+@linux_only
 @pytest.mark.slow
 def test_in_a_jupyter_kernel(tmp_path):
     pytest.importorskip("ipykernel")
@@ -165,3 +166,20 @@ def test_in_a_jupyter_kernel(tmp_path):
     environment = os.environ | {"IPYTHONDIR": str(tmp_path)}
     printed = subprocess.check_output(command, text=True, cwd=tmp_path, env=environment)
     assert printed.splitlines() == [str([(True, [0, 3, 6, 9]), (True, [12, 15, 18, 21])])] * 2
+
+
+def test_results_come_from_more_workers_than_windows_can_wait_for(monkeypatch):
+    monkeypatch.setattr(results, "_MOST_AWAITED", 60)
+    inbox, context = results.Results(), multiprocessing.get_context()
+    monkeypatch.setattr(inbox, "seal", lambda: None)  # this process plays every worker
+    queues = [inbox.add_queue(context) for _ in range(130)]
+    inbox.processes = [None] * len(queues)
+    with pytest.raises(queue.Empty):
+        inbox.get(0.01)
+    for number in (129, 64, 0):
+        queues[number].put(number)
+        assert inbox.get(30) == number
+    for each in queues:
+        each.close()
+        each.join_thread()
+    inbox.release()

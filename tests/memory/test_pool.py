@@ -1,5 +1,4 @@
 import os
-import resource
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -124,6 +123,8 @@ def test_empty_cache_frees_only_idle_buffers():
 
 @linux_only
 def test_steady_state_has_no_faults_and_flat_memory():
+    import resource
+
     samples = [(sample, 1) for sample in rows(width=LARGE // 2)]
 
     def usage(batches):

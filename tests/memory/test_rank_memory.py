@@ -12,6 +12,7 @@ import torch
 import fastcollate
 from fastcollate import Collate, DataLoader, Keep, Pad, stack, stats
 from support import (
+    UNFORKED,
     Counts,
     Forked,
     Numbered,
@@ -24,7 +25,6 @@ from support import (
     rows,
 )
 
-pytestmark = linux_only
 MIB = 1 << 20
 WIDE = Numbered(128, MIB // 4)  # a batch of four has 4 MiB
 
@@ -46,7 +46,7 @@ def drain(source):
     assert all(map(intact, source))
 
 
-@pytest.mark.parametrize("method", ["fork", "forkserver"])
+@pytest.mark.parametrize("method", [pytest.param("fork", marks=linux_only), UNFORKED])
 def test_one_limit_covers_all_loaders_and_this_process(method):
     fastcollate.configure(memory_limit=24 * MIB)
     stack(rows(width=MIB // 2))
@@ -169,6 +169,7 @@ def test_one_field_of_a_wide_sample_does_not_keep_its_neighbours(persistent):
     assert intact((kept, [2399]))
 
 
+@linux_only
 @pytest.mark.parametrize("limit", [0, 1 << 30])
 def test_forked_child_keeps_the_fields_of_a_wide_sample(limit):
     fastcollate.configure(memory_limit=limit)
@@ -179,6 +180,7 @@ def test_forked_child_keeps_the_fields_of_a_wide_sample(limit):
     assert child.finish()
 
 
+@linux_only
 @pytest.mark.slow
 def test_child_of_a_worker_keeps_its_fields_after_that_worker_has_ended():
     (wait, go), (verdict, tell) = os.pipe(), os.pipe()
