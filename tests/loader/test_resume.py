@@ -421,3 +421,45 @@ def test_threads_get_a_generator_for_each_batch(mode):
     assert torch.thread_safe_generator() is None
     asking = DataLoader([0], collate_fn=lambda _: stock.get_worker_info(), **MODES["threads"])
     assert list(asking) == [None]
+
+
+class Permuted(stock.IterableDataset):
+    def __init__(self, lazily):
+        self.lazily = lazily
+
+    def __iter__(self):
+        items = (item for _ in range(1) for item in torch.randperm(12).tolist())
+        return items if self.lazily else iter(list(items))
+
+
+@modes("inline", "threads")
+@pytest.mark.parametrize("lazily", [False, True])
+def test_stream_that_shuffles_with_the_global_generator(mode, lazily):
+    check(lambda: DataLoader(Permuted(lazily), 2, **mode), {1, 3, 8})
+
+
+def test_stream_that_starts_after_the_loop_has_drawn():
+    batches = iter(loader := DataLoader(Permuted(lazily=True), 2))
+    torch.rand(1), next(batches)
+    (resumed := DataLoader(loader.dataset, 2)).load_state_dict(stored(loader.state_dict()))
+    assert_same(list(resumed), list(batches))
+    threaded = DataLoader(loader.dataset, 2, **MODES["threads"])
+    next(iter(loader))
+    threaded.load_state_dict(loader.state_dict())
+    with pytest.raises(CollateError, match="keep them as they were"):
+        iter(threaded)
+
+
+class Buffered(stock.IterableDataset):
+    def __iter__(self):
+        items = list(range(12))
+        return (items.pop(random.randrange(len(items))) for _ in range(12))
+
+
+def test_shuffle_buffer_resumes_or_warns_that_the_loop_shares_its_generator():
+    check(lambda: DataLoader(Buffered(), 2), {3})
+    batches = iter(loader := DataLoader(Buffered(), 2))
+    next(batches), random.random(), next(batches), [random.random() for _ in range(9)]
+    loader.load_state_dict(loader.state_dict())
+    with pytest.warns(UserWarning, match="global generator of python"):
+        iter(loader)

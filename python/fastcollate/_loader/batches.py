@@ -33,7 +33,9 @@ class InlineSource:
     """A `Source` with no workers. It lasts for one epoch."""
 
     def __init__(self, config: LoaderConfig, progress: Progress) -> None:
-        config = config.replace(generator=progress.seed_generator(config.generator))
+        seeding = progress.seed_generator(config.generator)
+        if config.generator or not config.is_iterable:  # a stream's replay repeats the global draw
+            config = config.replace(generator=seeding)
         self._progress = progress
         self._recorder = recorder = progress.recorder(True) if config.is_iterable else None
         if recorder is not None:
@@ -42,11 +44,15 @@ class InlineSource:
         self._batches: Iterator[Any] = iter(config.torch_loader())
         if recorder is not None:
             self._fetcher = fetcher_of(self._batches)
-            recorder.opened(stream_of(self._fetcher), self._batches.__next__)
+            recorder.opened(
+                stream_of(self._fetcher), self._batches.__next__, progress.resumed_random
+            )
             random_states.restore(progress.resumed_random)
             progress.live = recorder.snapshot
 
     def take(self) -> Any:
+        if self._recorder is not None and not self._recorder.reads:
+            self._recorder.note_first_read()
         try:
             batch = next(self._batches, END)
         except Exception as error:
@@ -121,7 +127,8 @@ class _FetchBatch:
                 self._seed(recorder.reads)
                 fetcher.fetch(indices)
 
-            recorder.opened(stream_of(fetcher), read_again)
+            shared = self._progress.resumed_random if self._progress else None
+            recorder.opened(stream_of(fetcher), read_again, shared)
 
     def fetch_batch(self, number: int, indices: Any) -> Any:
         epoch, fetcher = self._current
@@ -193,9 +200,10 @@ class BatchScheduler(Scheduler):
     def __init__(self, config: LoaderConfig, progress: Progress) -> None:
         self._pending: dict[int, int] = {}  # the worker of each batch not yet taken, oldest first
         self._arrived: dict[int, Any] = {}
+        self._replays = config.is_iterable and config.uses_threads and progress.readers[0].taken > 0
         if config.is_iterable and config.uses_threads:
             depth = config.depth * config.num_workers
-            config = config.replace(num_workers=1, prefetch_factor=depth)
+            config = config.replace(num_workers=1, prefetch_factor=depth, in_order=True)
         pins = config.uses_threads and config.pin_memory and pinning.possible()
         self._pinning = _ThreadPinning(pins) if config.uses_threads else None
         super().__init__(_FetchBatch(config, pins, progress), config, progress)
@@ -207,6 +215,9 @@ class BatchScheduler(Scheduler):
         self._loads = dict.fromkeys(workers, 0)  # pending batches, of the workers that go on
         for _ in range(self.config.depth * len(workers)):
             self._send_next()
+        if self._replays:  # with the global generators, which the loop must not use meanwhile
+            self._replays = False
+            self._arrived.update([self._receive()])
 
     def _abandon(self) -> None:
         self._pending.clear()

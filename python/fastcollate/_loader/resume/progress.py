@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..._errors import ArgumentError
 from . import random_states
 from .order import Order, own_generators
 from .random_states import States
@@ -159,6 +160,8 @@ class Progress:
             return
         for number in range(len(self.readers)):
             saved = _reader(state["readers"][number % len(state["readers"])])
+            if self._is_stream and not (finished or state["mode"] == self._mode):
+                _check_movable(saved, state["mode"], self._mode)
             snapshot = saved.snapshot if same_rank else Snapshot()  # another's stream is read again
             if not (same_mode or self._is_stream):
                 snapshot = snapshot._replace(random={})
@@ -179,6 +182,14 @@ class Progress:
         random_states.restore(self.resumed_random, self._generators)
         if self.order is not None:
             self.order.resume(state["samplers"], self._skipped, set(state["later"]), same_rank)
+
+
+def _check_movable(saved: Reader, before: str, now: str) -> None:
+    if saved.taken and not (saved.snapshot.at or saved.snapshot.ended):
+        raise ArgumentError(
+            f"this state is from a stream that is read again to resume, with workers {before!r}, "
+            f"and they are now {now!r}. Its order may depend on them, so keep them as they were."
+        )
 
 
 def _for_next_epoch(snapshot: Snapshot) -> Snapshot:

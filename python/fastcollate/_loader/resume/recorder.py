@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -12,6 +13,8 @@ from ..._compat.loaders import pin_batch
 from ..._errors import UnsupportedError
 from . import random_states
 from .random_states import States
+
+_FIRST_READ = "first read"  # among the random states: those with which a stream began to be read
 
 
 def is_stateful(value: object) -> bool:
@@ -129,23 +132,54 @@ class Recorder:
         self._iterator, self._budget = None, Budget()
         self._stateful = is_stateful(self._dataset)
         load_into(self._dataset, self._start.snapshot.objects.states(), 0)
+        self._put_back: States = {}
         if self._owns_random:
+            random_states.restore(self._start.snapshot.random)
+        elif self._start.taken and not self._start.snapshot.at:  # a thread borrows the generators
+            self._put_back = random_states.capture()
             random_states.restore(self._start.snapshot.random)
         # What was sent in an epoch that the loop left early may not have been noted.
         at_start, is_first = self._capture(), self._known is None
         self._known = at_start if is_first and get_worker_info() else {}
-        self._opening = Snapshot(random=random_states.changed(at_start, self._known))
+        opening = random_states.capture() if self._is_stream else at_start
+        self._opening = Snapshot(random=random_states.changed(opening, self._known))
         self.reads, self.ended = self._start.snapshot.at, self._start.snapshot.ended
 
-    def opened(self, iterator: object, read: Callable[[], object]) -> None:
-        """`read` takes one batch from it."""
+    def opened(
+        self, iterator: object, read: Callable[[], object], saved: States | None = None
+    ) -> None:
+        """`read` takes one batch from it. `saved`: the generators of a loop that shares them."""
         if is_stateful(iterator) and iterator is not self._dataset:
             self._iterator, self._stateful = iterator, True
             load_into(iterator, self._start.snapshot.objects.states(), 1)
+        if self.reads >= self._start.taken:
+            random_states.restore(self._put_back)
+            return
+        if not self.reads:
+            random_states.restore(self._start.snapshot.random.get(_FIRST_READ, {}))
+            self.note_first_read()
+        after_first = None
         while self.reads < self._start.taken:
             with contextlib.suppress(Exception):  # the loop has had this error already
                 read()
             self.reads += 1
+            after_first = after_first or random_states.capture()
+        drawn = random_states.changed(random_states.capture(), after_first or {})
+        random_states.restore(self._put_back)
+        # A thread reads ahead, so its states cannot show that the loop has left a generator alone.
+        names = random_states.changed(drawn, saved if saved and self._owns_random else {})
+        if saved and names:
+            warnings.warn(
+                f"fastcollate: {type(self._dataset).__name__} draws from the global generator of "
+                f"{' and '.join(names)} as it goes, and so may the loop. If those draws choose its "
+                "items, some will now be repeated or skipped. Give it a generator of its own.",
+                stacklevel=2,
+            )
+
+    def note_first_read(self) -> None:
+        """Where the loop itself reads the stream, it may have drawn since `begin`."""
+        if self._owns_random and not self._stateful and not get_worker_info():
+            self._opening = Snapshot(random=self._opening.random | {_FIRST_READ: self._capture()})
 
     def snapshot(self) -> Snapshot:
         """A stream with no state is read again from its start, so only that start matters."""
