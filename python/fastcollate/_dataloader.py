@@ -19,7 +19,7 @@ from ._errors import ArgumentError, ArgumentTypeError, integer_argument
 from ._loader.config import LoaderConfig, LoaderExtras
 from ._loader.iterator import Iterator, StartupStats
 from ._loader.resume import checking, random_states
-from ._loader.resume.order import nested, own_generators
+from ._loader.resume.order import nested, own_generators, states_of
 from ._loader.resume.progress import Progress
 from ._loader.resume.recorder import load_into
 from ._loader.sampling import as_arrays
@@ -179,7 +179,8 @@ class DataLoader(torch_data.DataLoader[_Sample_co], LoaderExtras):
             state = self._progress.state(batches)
         else:
             random = random_states.capture(self._generators())
-            state = {"finished": True, "random": random, "readers": [], "samplers": None}
+            state = {"finished": True, "random": random, "readers": []}
+            state["samplers"] = {"states": states_of(nested(loaders.index_sampler(self)))}
         return checking.describe(self) | {"workers": vars(self)["num_workers"]} | state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:

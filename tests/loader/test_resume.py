@@ -463,3 +463,50 @@ def test_shuffle_buffer_resumes_or_warns_that_the_loop_shares_its_generator():
     loader.load_state_dict(loader.state_dict())
     with pytest.warns(UserWarning, match="global generator of python"):
         iter(loader)
+
+
+class Seeded(Shuffling):
+    def __init__(self):
+        self.generator, self.place = torch.Generator().manual_seed(1), 0
+
+    def __iter__(self):
+        while self.place < 22:
+            self.place += 1
+            yield int(torch.randint(22, (), generator=self.generator))
+        self.place = 0
+
+    def state_dict(self):
+        return self.generator.get_state(), self.place
+
+    def load_state_dict(self, state):
+        self.generator.set_state(state[0])
+        self.place = state[1]
+
+
+class Buckets(Shuffling, stock.BatchSampler):
+    def __iter__(self):
+        return ([index] * (1 + index % 3) for index in super().__iter__())
+
+
+@modes("inline", "threads")
+def test_sampler_that_restores_its_generator_or_makes_uneven_batches(mode):
+    check(lambda: DataLoader(range(22), 2, sampler=Seeded(), **mode), {3, 14})
+    check(lambda: DataLoader(range(22), batch_sampler=Buckets(), **mode), set(range(1, 9)))
+
+
+def distributed_with_state():
+    return pytest.importorskip("torchdata.stateful_dataloader.sampler").StatefulDistributedSampler(
+        range(22), 1, 0
+    )
+
+
+@modes("inline", "threads")
+@pytest.mark.parametrize("sampler", [Shuffling, distributed_with_state])
+@pytest.mark.parametrize("moment", ["new", "after an epoch", "after iter"])
+def test_stateful_sampler_saved_before_an_epochs_first_batch(mode, sampler, moment):
+    loader, resumed = (DataLoader(range(22), 2, sampler=sampler(), **mode) for _ in range(2))
+    if moment != "new":
+        list(loader)
+    rest = iter(loader) if moment == "after iter" else loader
+    resumed.load_state_dict(stored(loader.state_dict()))
+    assert_same(list(resumed), list(rest))

@@ -43,6 +43,10 @@ def own_generators(sampler: Any, of_loader: object) -> dict[str, Any]:
     return found
 
 
+def states_of(samplers: list[Any]) -> list[Any]:
+    return Frozen.of(*samplers).states() if any(map(is_stateful, samplers)) else []
+
+
 def _digest(indices: Any) -> int | None:
     """None for indices that are not numbers or strings."""
     values = indices.tolist() if hasattr(indices, "tolist") else indices
@@ -83,6 +87,7 @@ class Order:
         known = all(type(each) in _DRAW_FROM_TORCH for each in self._samplers)
         self._generators = ({"torch": GLOBAL["torch"]} if known else GLOBAL) | self._own
         self._resumed: Iterator[Any] | None = None
+        self.may_be_spent = False  # it has been given the state that it had at an epoch's end
         self.restart()
 
     def restart(self) -> None:
@@ -122,6 +127,7 @@ class Order:
 
         for position, sampler in enumerate(self._samplers):
             load_into(sampler, states, position)
+        self._after_loading = random_states.capture(self._own) if states else {}
         if type(source) is data.BatchSampler and is_stateful(source.sampler):
             source = copy.copy(source)
             source.sampler = _Watched(source.sampler, opened)
@@ -134,6 +140,10 @@ class Order:
     def _from_the_start(self, source: Iterator[Any]) -> Iterator[Any]:
         before, epochs = random_states.capture(self._generators), self._epochs()
         first = list(itertools.islice(source, 1))
+        if self.may_be_spent and not first:
+            self._snapshots.clear()
+            first = list(itertools.islice(source := self._open([]), 1))
+        self.may_be_spent = False
         if self._start["opening"] == {} and self._epochs() == epochs:
             self._start["epochs"] = epochs  # it may have been set since `iter`
         self._start["drawing"] = {name: before[name] for name in self._own} | self._used(before)
@@ -143,7 +153,13 @@ class Order:
     def _is_short(self, indices: Any) -> bool:
         """The sampler has then run out, and its state may be that of its next epoch."""
         batches = self._samplers[0]
-        return isinstance(batches, data.BatchSampler) and len(indices) < batches.batch_size
+        kind = type(batches)
+        fills = getattr(
+            kind, "__iter__", None
+        ) is data.BatchSampler.__iter__ or kind.__module__.startswith("torchdata.")
+        return (
+            fills and isinstance(batches, data.BatchSampler) and len(indices) < batches.batch_size
+        )
 
     def _counted(self, source: Iterator[Any]) -> Iterator[Any]:
         stateful = self._stateful
@@ -168,11 +184,11 @@ class Order:
         return self._start | {"first": first, "at": at, "states": frozen.states()}
 
     def final_states(self) -> list[Any]:
-        return Frozen.of(*self._samplers).states() if any(map(is_stateful, self._samplers)) else []
+        return states_of(self._samplers)
 
     def resume(self, state: dict[str, Any], skipped: int, later: set[int], same_rank: bool) -> None:
         """Draws the batches that have been received, without loading them."""
-        if "drawing" not in state:  # nothing had been drawn
+        if "opening" not in state:
             return
         now = random_states.capture()
         for sampler, epoch in zip(self._samplers, state["epochs"], strict=False):
@@ -183,11 +199,22 @@ class Order:
         self._start, self.drawn = dict(state), state["at"]
         if state["states"]:
             self._snapshots.append((state["at"], Frozen.holding(state["states"])))
-        random_states.restore(state["opening"], self._generators)
+        random_states.restore(state.get("drawing", {}) | state["opening"], self._generators)
+        before = random_states.capture(self._generators)
         source = self._open(state["states"])
+        if "drawing" not in state:
+            random_states.restore(now)
+            self._resumed, self.may_be_spent = self._from_the_start(source), True
+            return
         source = iter(()) if state.get("last") == self.drawn else source
-        random_states.restore(state["drawing"], self._generators)
+        # A generator that the sampler has set from its own state is where it should be.
+        loaded = random_states.changed(self._after_loading, before) if self.drawn else {}
+        rewound = {name: each for name, each in state["drawing"].items() if name not in loaded}
+        random_states.restore(rewound, self._generators)
         first = list(itertools.islice(source, 1))
+        if not (first or skipped):
+            self._snapshots.clear()
+            first = list(itertools.islice(source := self._open([]), 1))
         differs = same_rank and first and not self.drawn and _digest(first[0]) != state["first"]
         after_first, source = random_states.capture(), itertools.chain(first, source)
         self.drawn += sum(1 for _ in itertools.islice(source, skipped - self.drawn))

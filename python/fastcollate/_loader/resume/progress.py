@@ -156,6 +156,8 @@ class Progress:
     def resume(self, state: dict[str, Any], same_rank: bool, keeps_workers: bool) -> None:
         """Comes after `follow`, and before any worker starts."""
         finished, same_mode = state["finished"], state.get("mode") == self._mode and same_rank
+        if self.order is not None:
+            self.order.may_be_spent = finished
         if finished and ((self._processes and not keeps_workers) or not state["readers"]):
             return
         for number in range(len(self.readers)):
