@@ -344,7 +344,13 @@ class Counting(stock.Dataset):
         return index, self.place
 
 
-@modes("inline", "processes", "split", persistent=PERSISTENT)
+@modes(
+    "inline",
+    "processes",
+    "split",
+    persistent=PERSISTENT,
+    thread=MODES["threads"] | {"num_workers": 1},
+)
 def test_map_style_dataset_gets_its_state_back_in_each_worker(mode):
     check(lambda: DataLoader(Counting(), 4, **mode), {1, 3, 8})
 
@@ -510,3 +516,16 @@ def test_stateful_sampler_saved_before_an_epochs_first_batch(mode, sampler, mome
     rest = iter(loader) if moment == "after iter" else loader
     resumed.load_state_dict(stored(loader.state_dict()))
     assert_same(list(resumed), list(rest))
+
+
+class Embedded(torch.nn.Embedding):
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        return self.weight[index].detach()
+
+
+def test_weights_of_a_dataset_that_is_a_module_are_not_its_state():
+    next(iter(loader := DataLoader(Embedded(4, 100_000), num_workers=1)))
+    assert len(pickle.dumps(loader.state_dict())) < 100_000

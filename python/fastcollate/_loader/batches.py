@@ -92,7 +92,7 @@ class _FetchBatch:
 
     def __init__(self, config: LoaderConfig, pins: bool, progress: Progress) -> None:
         self._progress = progress if config.uses_threads else None  # for the batches' seeds
-        records = config.is_iterable or not config.uses_threads
+        records = config.is_iterable or not config.uses_threads or config.num_workers == 1
         self._recorder = progress.recorder(not config.uses_threads) if records else None
         self._arguments = config.dataset, config.batched, config.collate_fn, config.drop_last
         self._is_iterable, threads = config.is_iterable, config.uses_threads

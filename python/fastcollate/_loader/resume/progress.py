@@ -45,7 +45,7 @@ class Progress:
         self.resumed_random: States = {}  # to be set once the stream has caught up
         self._generators: dict[str, Any] = random_states.GLOBAL
         self._seeding: Any = None
-        self._resumes = False
+        self._resumes = self._recorded = False
         self._epoch = -1
         self.restart()
 
@@ -85,6 +85,8 @@ class Progress:
         return int.from_bytes(hashlib.blake2b(key, digest_size=8).digest(), "little")
 
     def recorder(self, owns_random: bool) -> Recorder:
+        self._note_dataset()
+        self._recorded = True
         readers = [Reader(reader.taken, reader.snapshot) for reader in self.readers]
         return Recorder(self._dataset, self._is_stream, readers, owns_random)
 
@@ -118,14 +120,18 @@ class Progress:
     def finish(self) -> None:
         self.finished, self._held = True, None
 
+    def _note_dataset(self) -> None:
+        if not (self._processes or self._is_stream) and is_stateful(self._dataset):
+            self.readers[0].note(Snapshot(objects=Frozen.of(self._dataset)))
+
     def _position(self, with_random: bool = True) -> _Position:
         random = random_states.capture(self._generators) if with_random else {}
         if self._held is not None:
             return self._held._replace(random=random | self._held.random)
         if self.live is not None:
             self.readers[0].note(self.live())
-        elif not (self._processes or self._is_stream) and is_stateful(self._dataset):
-            self.readers[0].note(Snapshot(objects=Frozen.of(self._dataset)))
+        elif self.finished or not self._recorded:
+            self._note_dataset()
         readers = [Reader(reader.taken, reader.snapshot) for reader in self.readers]
         if self.inline and self.order is not None:
             received, beyond = max(self.order.drawn, self._skipped), []

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import cloudpickle
+from torch import nn
 from torch.utils.data import get_worker_info
 
 from ..._compat.loaders import pin_batch
@@ -18,7 +19,11 @@ _FIRST_READ = "first read"  # among the random states: those with which a stream
 
 
 def is_stateful(value: object) -> bool:
-    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+    """A module's own method gives its weights, which are not a place in the data."""
+    saves = getattr(value, "state_dict", None)
+    if saves is None or getattr(saves, "__func__", None) is nn.Module.state_dict:
+        return False
+    return hasattr(value, "load_state_dict")
 
 
 class Frozen(NamedTuple):
