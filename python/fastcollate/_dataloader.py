@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 import inspect
+import math
 import numbers
 import warnings
 from collections.abc import Callable, Iterable, Mapping
@@ -50,6 +51,7 @@ class DataLoader(torch_data.DataLoader[_Sample_co], LoaderExtras):
 
     _progress: Progress | None = None  # of the latest iterator
     _loaded_state: dict[str, Any] | None = None  # for the next one
+    _read_early = False
 
     def __init__(
         self,
@@ -135,6 +137,8 @@ class DataLoader(torch_data.DataLoader[_Sample_co], LoaderExtras):
 
     @eager
     def __iter__(self) -> Any:
+        # Where it cannot count the batches, Lightning takes each one a step early.
+        self._read_early = fetching.called_by_lightning() and self._length() is None
         if not (self.persistent_workers and self.num_workers):
             return self._get_iterator()
         if not (
@@ -156,7 +160,11 @@ class DataLoader(torch_data.DataLoader[_Sample_co], LoaderExtras):
         if (state := self._loaded_state) is not None:
             progress.resume(state, self._is_own_rank(state), config.persistent_workers)
         self._progress, self._loaded_state = progress, None
-        if not (config.num_workers or config.is_iterable) and config.device is None:
+        progress.lags = self._read_early
+        if (
+            not (config.num_workers or config.is_iterable or progress.lags)
+            and config.device is None
+        ):
             return iter(
                 config.replace(generator=progress.seed_generator(config.generator)).torch_loader()
             )
@@ -173,8 +181,7 @@ class DataLoader(torch_data.DataLoader[_Sample_co], LoaderExtras):
             return copy.deepcopy(self._loaded_state)
         batches = None
         if fetching.called_by_lightning():  # which counts the batches, and never asks past the last
-            with contextlib.suppress(TypeError, NotImplementedError):
-                batches = len(self)
+            batches = min(self._length() or math.inf, fetching.lightnings_batches())
         if self._progress is not None:
             state = self._progress.state(batches)
         else:
@@ -208,6 +215,11 @@ class DataLoader(torch_data.DataLoader[_Sample_co], LoaderExtras):
             random_states.restore(state["random"], self._generators())
             for position, sampler in enumerate(nested(loaders.index_sampler(self))):
                 load_into(sampler, (state["samplers"] or {}).get("states", ()), position)
+
+    def _length(self) -> int | None:
+        with contextlib.suppress(TypeError, NotImplementedError):
+            return len(self)
+        return None
 
     def _generators(self) -> dict[str, Any]:
         return random_states.GLOBAL | own_generators(loaders.index_sampler(self), self.generator)

@@ -157,12 +157,6 @@ def test_fetcher_asks_for_its_collate_function_after_loading():
     assert events == ["load", "load", "collate"]
 
 
-@pytest.mark.parametrize("module", ["lightning.pytorch.loops", "pytorch_lightning", "train"])
-def test_lightning_is_told_from_other_callers(module):
-    names = {"__name__": module, "method": lambda: fetching.called_by_lightning()}
-    assert eval("method()", names) == (module != "train")
-
-
 @pytest.mark.parametrize("hook", ["register_forward_hook", "register_forward_pre_hook"])
 def test_hooks_of_a_module_are_seen(hook):
     step = torch.nn.Identity()

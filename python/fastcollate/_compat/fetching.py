@@ -1,6 +1,7 @@
 """Torch's fetchers, which turn a sampler's indices into a batch, and their frames."""
 
 import functools
+import math
 import threading
 from collections.abc import Callable
 from types import FrameType
@@ -66,10 +67,18 @@ def has_ended(fetcher: Any) -> bool:
 
 
 def called_by_lightning() -> bool:
-    """For a method of the loader."""
+    """For a method of the loader: whether Lightning's trainer has called it."""
     frame = _frame(1).f_back if _frame else None
     module = str(frame.f_globals.get("__name__")) if frame else ""
-    return module.partition(".")[0] in ("lightning", "pytorch_lightning")
+    return "lightning" in module and module.endswith(".combined_loader")
+
+
+def lightnings_batches() -> float:
+    """While the trainer saves a checkpoint: how many batches it takes from an epoch."""
+    frame = _frame(1)
+    while frame and not frame.f_globals.get("__name__", "").endswith(".loops.fit_loop"):
+        frame = frame.f_back
+    return getattr(frame.f_locals.get("self"), "max_batches", math.inf) if frame else math.inf
 
 
 def _iterator_pins(fetch: FrameType) -> bool:

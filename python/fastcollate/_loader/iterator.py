@@ -110,6 +110,8 @@ class Iterator:
                 )
             raise StopIteration
         try:
+            if self.progress.lags and not isinstance(self._source, Prefetched):
+                self.progress.hold()
             if modes.is_profiling():
                 with torch.autograd.profiler.record_function("enumerate(DataLoader)#fastcollate"):
                     batch = self._source.take()

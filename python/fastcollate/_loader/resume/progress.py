@@ -41,6 +41,7 @@ class Progress:
         self.readers = [Reader() for _ in range(processes or 1)]
         self.order: Order | None = None
         self.inline = False  # whether the loop gets each batch as soon as its indices are drawn
+        self.lags = False  # whether the loop uses each batch only when it has asked for the next
         self.live: Callable[[], Snapshot] | None = None  # for a stream that the loop itself reads
         self.resumed_random: States = {}  # to be set once the stream has caught up
         self._generators: dict[str, Any] = random_states.GLOBAL
@@ -140,7 +141,7 @@ class Progress:
         later = sorted(number for number in beyond + self._skipped_later if number >= received)
         return _Position(received, later, self.turn, readers, random)
 
-    def state(self, batches: int | None = None) -> dict[str, Any]:
+    def state(self, batches: float | None = None) -> dict[str, Any]:
         """The epoch counts as finished if it has that many batches, and all have been received."""
         position, order = self._position(), self.order
         ran_out = self.inline and order is not None and order.exhausted and self._held is None
