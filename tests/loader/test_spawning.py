@@ -9,6 +9,7 @@ import sys
 import textwrap
 import threading
 
+import numpy as np
 import pytest
 import torch
 from torch.utils import data as stock
@@ -183,3 +184,17 @@ def test_results_come_from_more_workers_than_windows_can_wait_for(monkeypatch):
         each.close()
         each.join_thread()
     inbox.release()
+
+
+def kind_and_mappings(samples):
+    return {type(sample) for sample in samples}, len({id(s.base.base) for s in samples})
+
+
+@pytest.mark.parametrize("size", [1 << 23, pytest.param(1 << 40, marks=linux_only)])
+def test_views_of_a_memmap_share_one_mapping_however_large_it_is(tmp_path, size):
+    with (tmp_path / "sparse").open("wb") as file:
+        file.truncate(size)
+    mapped = np.memmap(tmp_path / "sparse", np.uint8, "r")
+    views = [mapped[at << 20 : (at + 1) << 20] for at in range(8)]
+    options = {"collate_fn": kind_and_mappings, "multiprocessing_context": UNFORKED}
+    assert list(DataLoader(views, 8, num_workers=1, **options)) == [({np.memmap}, 1)]

@@ -102,12 +102,38 @@ class _Overlapping:
         )
 
 
-def private_location(array: Any) -> _Location | None:
-    """For a large memmap. It unpickles as a copy would: what is written to it stays in memory."""
-    if array.nbytes < _LARGE_BYTES or _mapping_of(array) is None:
+def _view(whole: Array, kind: type[Array], *layout: Any) -> Array:
+    shape, dtype, first, strides = layout
+    return np.ndarray(shape, dtype, whole, first, strides).view(kind)
+
+
+class PrivateViews:
+    """For one pickle. Large views of memmaps unpickle as copies would, with a mapping for each file.
+
+    What is written to them stays in memory.
+    """
+
+    def __init__(self) -> None:
+        self._wholes: dict[int, tuple[object, _Location | None]] = {}
+
+    def reduce(self, array: Array) -> Any:
+        mapped = _mapping_of(array) if array.nbytes >= _LARGE_BYTES else None
+        if mapped is None or array.dtype.hasobject:
+            return NotImplemented
+        if id(mapped) not in self._wholes:
+            self._wholes[id(mapped)] = mapped, _private_location(mapped)
+        if (whole := self._wholes[id(mapped)][1]) is None:
+            return NotImplemented
+        first = array.ctypes.data - mapped.ctypes.data
+        return _view, (whole, type(array), array.shape, array.dtype, first, array.strides)
+
+
+def _private_location(mapped: "np.memmap[Any, Any]") -> _Location | None:
+    mode, size = "r" if mapped.mode == "r" else "c", mapped.nbytes
+    if mode == "c" and size > _system.total_memory() // 2:  # the system would refuse to map it
         return None
-    found = for_pickling(array)
-    return found._replace(mode="c") if isinstance(found, _Location) else None
+    path = _file_of(mapped)
+    return _Location(path, mode, mapped.offset, size, 0, (size,), (1,), np.uint8) if path else None
 
 
 def for_pickling(array: Any) -> Any:

@@ -72,7 +72,7 @@ def _original(number: int) -> type:
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, output: IO[bytes], file: IO[bytes]) -> None:
         super().__init__(output, pickle.HIGHEST_PROTOCOL)
-        self._file = file
+        self._file, self._views = file, memmap.PrivateViews()
         self.attachments: list[Any] = []
         self.classes: dict[int, type] = {}
         self._handles: dict[type, bool] = {}
@@ -87,8 +87,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 self.classes[id(value)] = _classes[id(value)] = value
             return reduced
         kind = type(value)
-        if kind in (np.memmap, np.ndarray) and (location := memmap.private_location(value)):
-            return location.__reduce__()
+        if kind in (np.memmap, np.ndarray):
+            return self._views.reduce(value)
         if kind is torch.Tensor and tensors.is_plain(value):
             return tensors.by_storage(value)
         if (
