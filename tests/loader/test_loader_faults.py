@@ -352,3 +352,17 @@ def test_stopped_worker_does_not_outlast_the_timeout(collate):
     with pytest.raises(RuntimeError, match="timed out after 1 seconds"):
         list(batches)
     assert not worker.is_alive()
+
+
+class SlowToArrive:
+    def __init__(self, _):
+        time.sleep(2)
+
+    def __reduce__(self):
+        return time.sleep, (2,)
+
+
+@linux_only
+@pytest.mark.slow
+def test_unpickling_does_not_count_against_the_wait():
+    assert list(DataLoader([0], num_workers=1, timeout=3, collate_fn=SlowToArrive)) == [None]

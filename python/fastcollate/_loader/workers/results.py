@@ -83,6 +83,8 @@ class Results:
                 raise
             if worker is not None:
                 processes.note_message_read(self._queues[worker])
+            if self._reading:  # unpickling may take its time, and may wait for a descriptor
+                self._reading = self._reading[0], time.monotonic() + timeout
             try:
                 return ForkingPickler.loads(message)
             finally:
