@@ -366,3 +366,12 @@ class SlowToArrive:
 @pytest.mark.slow
 def test_unpickling_does_not_count_against_the_wait():
     assert list(DataLoader([0], num_workers=1, timeout=3, collate_fn=SlowToArrive)) == [None]
+
+
+def decode(_):
+    return b"\xff".decode()
+
+
+def test_built_in_error_keeps_its_fields():
+    with pytest.raises(UnicodeDecodeError, match="byte 0xff in position 0"):
+        list(DataLoader([0], num_workers=1, collate_fn=decode))

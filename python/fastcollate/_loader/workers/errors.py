@@ -46,6 +46,17 @@ class _RemoteError:
         found = (_unpickled(data) or local.get((at, name)) for data, at, name in self._kinds)
         return next(kind for kind in found if kind and issubclass(kind, BaseException))
 
+    def _rebuilt(self, kind: Any) -> Any:
+        """By the built-in constructor, since the class's own may take other arguments."""
+        with contextlib.suppress(Exception):
+            arguments, attributes = _unpickled(self._fields)
+            error = kind.__new__(kind, *arguments)
+            built_in = next(base for base in kind.__mro__ if base.__module__ == "builtins")
+            built_in.__init__(error, *arguments)
+            vars(error).update(attributes)
+            return error
+        return None
+
     def reraise(self) -> NoReturn:
         kind = self._kind()
         wrapper = ExceptionWrapper((kind, None, None), self._where)
@@ -53,11 +64,8 @@ class _RemoteError:
         try:
             wrapper.reraise()
         except Exception as error:
-            if isinstance(error, kind) or not (fields := _unpickled(self._fields)):
+            if isinstance(error, kind) or (original := self._rebuilt(kind)) is None:
                 raise
-        original = kind.__new__(kind)
-        original.args, attributes = fields
-        vars(original).update(attributes)
         add_context(original, f"Caught {self._where}.\nOriginal {self._traceback}")
         raise original
 
