@@ -1,6 +1,7 @@
 """Trials change nothing that the real loader later sees."""
 
 import logging
+import mmap
 import multiprocessing
 import os
 import socket
@@ -112,3 +113,22 @@ def test_without_fork_a_memmap_is_not_read_in(tmp_path, monkeypatch):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < mapped.nbytes / 10
+
+
+@pytest.mark.parametrize("kind", ["anonymous", "from_file", "forkserver"])
+def test_counter_in_other_shared_memory_is_not_written_to(kind, tmp_path):
+    (tmp_path / "counter").write_bytes(bytes(4))
+    counter = {
+        "anonymous": lambda: np.frombuffer(mmap.mmap(-1, 2 << 20)),
+        "from_file": lambda: torch.from_file(str(tmp_path / "counter"), True, 1),
+        "forkserver": lambda: torch.zeros(1).share_memory_(),
+    }[kind]()
+
+    def count(index):
+        counter[0] += 1
+        return index
+
+    context = kind if kind == "forkserver" else None
+    source = DataLoader(Calling(count), 8, num_workers=1, multiprocessing_context=context)
+    assert len(tune(source, seconds=2).trials) > 1
+    assert counter[0] == 0

@@ -108,7 +108,7 @@ def _view(whole: Array, kind: type[Array], *layout: Any) -> Array:
 
 
 class PrivateViews:
-    """For one pickle. Large views of memmaps unpickle as copies would, with a mapping for each file.
+    """For one pickle. Large views of a memmap share one mapping, and unpickle as copies would.
 
     What is written to them stays in memory.
     """

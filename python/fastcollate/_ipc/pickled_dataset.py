@@ -5,6 +5,8 @@ torch and reads them. Here the bytes lie in an anonymous file, so a start only p
 descriptor.
 """
 
+import contextlib
+import contextvars
 import copyreg
 import ctypes
 import gc
@@ -16,6 +18,7 @@ import sys
 import tempfile
 import types
 import weakref
+from collections.abc import Iterator
 from multiprocessing import reduction
 from multiprocessing.reduction import ForkingPickler
 from typing import IO, Any
@@ -29,10 +32,22 @@ from . import memmap, tensors
 # Torch gives each storage a descriptor, and forkserver can pass 252. Later ones go into the file.
 _MOST_STORAGES = 128
 _ALIGNMENT = 64
+_MOST_COPIED = 1 << 20  # bytes of a tensor, under `tensors_copied`
+_copying = contextvars.ContextVar("copying", default=False)
 
 # The consumer's classes that have gone to workers by value, by their ids.
 _classes: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()
 _opening: list[Any] = []  # in a worker: the attachments and, last, the file's memory
+
+
+@contextlib.contextmanager
+def tensors_copied() -> Iterator[None]:
+    """Within this, a dataset's small tensors are not shared with the processes that get it."""
+    token = _copying.set(True)
+    try:
+        yield
+    finally:
+        _copying.reset(token)
 
 
 def is_handle(value: Any) -> bool:
@@ -91,12 +106,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return self._views.reduce(value)
         if kind is torch.Tensor and tensors.is_plain(value):
             return tensors.by_storage(value)
-        if (
-            kind is torch.UntypedStorage
-            and len(self.attachments) >= _MOST_STORAGES
-            and value.nbytes()
-            and not value.is_shared()
-        ):
+        if kind is torch.UntypedStorage and self._goes_in_file(value):
             return self._write(value)
         if kind not in self._handles:
             self._handles[kind] = is_handle(value)
@@ -104,6 +114,13 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             self.attachments.append(value)
             return _attachment, (len(self.attachments) - 1,)
         return NotImplemented
+
+    def _goes_in_file(self, storage: torch.UntypedStorage) -> bool:
+        if not storage.nbytes() or storage.device.type != "cpu":
+            return False
+        if _copying.get() and storage.nbytes() <= _MOST_COPIED:
+            return True
+        return len(self.attachments) >= _MOST_STORAGES and not storage.is_shared()
 
     def _write(self, storage: torch.UntypedStorage) -> Any:
         offset = self._file.seek(-self._file.tell() % _ALIGNMENT, os.SEEK_CUR)

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from .. import _system
 
 _MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000
-_MOST_COPIED = 1 << 20  # of shared memory that has no descriptor, such as a lock
+_MOST_COPIED = 64 << 20  # of shared memory that has neither a descriptor nor a name
 _SHARED_MEMORY = "/dev/shm/", "/dev/zero", "/memfd:"
 CUT_OFF = errno.EBADF, errno.ENOTSOCK  # what the use of a pipe or a socket then raises
 
@@ -45,6 +45,13 @@ def _replace(number: int, path: object, flags: int) -> None:
     os.close(new)
 
 
+def _open_regular(path: str | os.PathLike[str]) -> int | None:
+    """The kernel's name for a mapping follows a rename, and is no file's once that is deleted."""
+    with contextlib.suppress(OSError):
+        return os.open(path, os.O_RDONLY) if os.path.isfile(path) else None
+    return None
+
+
 def _make_mappings_private(files: list[Descriptor]) -> None:
     # By inode and name, since an overlay file system shows another device in the two places.
     numbers = {(file.status.st_ino, file.path): file.number for file in files}
@@ -58,8 +65,10 @@ def _make_mappings_private(files: list[Descriptor]) -> None:
             continue
         low, high = (int(bound, 16) for bound in bounds.split("-"))
         number = numbers.get((int(inode), path[0]))
-        if number is not None:
-            remap(low, high - low, access, flags | _MAP_NORESERVE, number, int(offset, 16))
+        file = _open_regular(path[0] if number is None else _system.PROC / f"self/fd/{number}")
+        if file is not None:
+            remap(low, high - low, access, flags | _MAP_NORESERVE, file, int(offset, 16))
+            os.close(file)
         elif high - low <= _MOST_COPIED and path[0].startswith(_SHARED_MEMORY):
             contents = ctypes.string_at(low, high - low)
             remap(low, high - low, access, flags | mmap.MAP_ANONYMOUS, -1, 0)

@@ -22,7 +22,7 @@ import torch
 
 from .._errors import ArgumentError, WorkerError
 from .._ipc import orphans
-from .._ipc.pickled_dataset import PickledDataset
+from .._ipc.pickled_dataset import PickledDataset, tensors_copied
 from .._loader.source import Failure
 from .._loader.workers import errors
 from . import inherited
@@ -88,7 +88,8 @@ class Isolation:
 
 def _pickled(function: Any, value: Any) -> PickledDataset:
     try:
-        return PickledDataset((function, value))
+        with tensors_copied():
+            return PickledDataset((function, value))
     except Exception as error:
         raise UntouchableError(
             f"cannot tune this loader: a trial needs a copy of it, but {error}"

@@ -14,6 +14,7 @@ from torch.utils.data import get_worker_info
 
 from .._compat import thread_generators
 from .._errors import EmptyBatchError
+from .._ipc.pickled_dataset import tensors_copied
 from .._loader.config import LoaderConfig
 from .._memory import fallbacks
 from . import cost
@@ -115,7 +116,10 @@ class LoaderUnderTest:
         self, function: Callable[["LoaderUnderTest"], _Result], seconds: float
     ) -> _Result:
         """Forked workers inherit everything, so they start from a child. Others get only a copy."""
-        return self.isolation.run(function, self, seconds) if self.forks_workers else function(self)
+        if self.forks_workers:
+            return self.isolation.run(function, self, seconds)
+        with tensors_copied():
+            return function(self)
 
     @property
     def patience(self) -> float:
