@@ -6,6 +6,7 @@
 
 #include "core/copy/thread_pool.h"
 #include "core/kernels/dispatch.h"
+#include "core/kernels/intrinsics.h"
 #include "core/platform/platform.h"
 
 namespace fastcollate {
@@ -23,13 +24,10 @@ constexpr size_t kLookAhead = 8;
 constexpr size_t kShortBlock = 1024;
 
 // The start of a run. The hardware follows on from there.
-void prefetch([[maybe_unused]] const char* data, [[maybe_unused]] size_t bytes,
-              [[maybe_unused]] size_t most = 8 * kCacheLine) {
-#ifdef __GNUC__
+void prefetch(const char* data, size_t bytes, size_t most = 8 * kCacheLine) {
   const size_t span = std::min(bytes, most);
-  for (size_t at = 0; at < span; at += kCacheLine) __builtin_prefetch(data + at, 0, 2);
-  __builtin_prefetch(data + span - 1, 0, 2);
-#endif
+  for (size_t at = 0; at < span; at += kCacheLine) prefetch_line(data + at);
+  prefetch_line(data + span - 1);
 }
 
 size_t divide_up(size_t a, size_t b) { return (a + b - 1) / b; }

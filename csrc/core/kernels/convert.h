@@ -4,11 +4,13 @@
 // loop for each type instead of one for each pair, and casts take the same steps as torch's.
 #pragma once
 
-#ifdef __F16C__
-#include <immintrin.h>
-#endif
-
+#include "core/kernels/intrinsics.h"
 #include "core/kernels/pack.h"
+
+// Before Visual Studio 2022, /fp:precise lets MSVC fuse a multiplication with an addition.
+#if defined(_MSC_VER) && !defined(__clang__)
+#pragma fp_contract(off)
+#endif
 
 namespace fastcollate {
 namespace {
@@ -69,7 +71,7 @@ void widen_from(Wide* __restrict wide, const char* __restrict src, size_t count)
   }
 }
 
-#ifdef __F16C__
+#ifdef FASTCOLLATE_F16C
 template <>
 void widen_from<Float16, float>(float* __restrict wide, const char* __restrict src, size_t count) {
   size_t i = 0;
@@ -126,7 +128,7 @@ void round_to(char* __restrict dst, const Wide* __restrict wide, size_t count) {
 template <class Wide>
 void round_to_float16(char* dst, const Wide* wide, size_t count) {
   size_t i = 0;
-#ifdef __F16C__
+#ifdef FASTCOLLATE_F16C
   if constexpr (sizeof(Wide) == sizeof(float)) {
     for (; i + 8 <= count; i += 8) {
       const __m128i halves = _mm256_cvtps_ph(_mm256_loadu_ps(wide + i), _MM_FROUND_TO_NEAREST_INT);

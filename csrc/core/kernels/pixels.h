@@ -1,11 +1,8 @@
 // The inner loops of the image work. As in pack.h, everything has internal linkage.
 #pragma once
 
+#include "core/kernels/intrinsics.h"
 #include "core/kernels/pack.h"
-
-#ifdef __SSE2__
-#include <immintrin.h>
-#endif
 
 namespace fastcollate {
 namespace {
@@ -100,7 +97,7 @@ void weigh(uint8_t* dst, const uint8_t* src, ptrdiff_t stride, size_t bytes, con
 
 void transpose_four_words(uint8_t* dst, ptrdiff_t dst_stride, const uint8_t* src,
                           ptrdiff_t src_stride) {
-#ifdef __SSE2__
+#ifdef FASTCOLLATE_SSE2
   __m128i rows[4];
   for (int i = 0; i < 4; ++i) std::memcpy(&rows[i], src + i * src_stride, sizeof(__m128i));
   const __m128i a = _mm_unpacklo_epi32(rows[0], rows[1]), b = _mm_unpacklo_epi32(rows[2], rows[3]);

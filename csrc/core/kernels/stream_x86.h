@@ -1,10 +1,9 @@
 // The streaming copy for x86, around one instruction set's way to move a cache line.
 #pragma once
 
-#include <immintrin.h>
-
 #include <cstring>
 
+#include "core/kernels/intrinsics.h"
 #include "core/kernels/kernels.h"
 
 namespace fastcollate {
@@ -13,13 +12,13 @@ namespace {
 // The address may lie past the end of its array.
 void prefetch(const char* base, size_t offset) {
   const uintptr_t address = reinterpret_cast<uintptr_t>(base) + offset;
-  _mm_prefetch(reinterpret_cast<const char*>(address), _MM_HINT_T1);
+  prefetch_line(reinterpret_cast<const char*>(address));
 }
 
 template <void (*MoveLine)(char*, const char*), bool ThroughCache = false>
 void stream(char* dst, const char* src, size_t bytes) {
   // Only whole lines are streamed: a partial one would be flushed to memory in pieces.
-  size_t at = -reinterpret_cast<uintptr_t>(dst) % kCacheLine;
+  size_t at = (0 - reinterpret_cast<uintptr_t>(dst)) % kCacheLine;
   if (at > bytes) at = bytes;
   if (at) std::memcpy(dst, src, at);
 
