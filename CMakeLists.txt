@@ -54,7 +54,8 @@ endif()
 include(CheckCXXSymbolExists)
 check_cxx_symbol_exists(__x86_64__ "" FASTCOLLATE_X86)
 if(FASTCOLLATE_X86 AND NOT MSVC)
-  target_sources(core PRIVATE csrc/core/kernels/avx2.cpp csrc/core/kernels/avx512.cpp)
+  target_sources(core PRIVATE csrc/core/kernels/avx2.cpp csrc/core/kernels/avx512.cpp
+                 csrc/core/kernels/cpu_x86.cpp)
   target_compile_definitions(core PRIVATE FASTCOLLATE_X86_KERNELS)
   set_source_files_properties(csrc/core/kernels/avx2.cpp PROPERTIES COMPILE_OPTIONS "-mavx2;-mf16c")
   set_source_files_properties(csrc/core/kernels/avx512.cpp PROPERTIES COMPILE_OPTIONS

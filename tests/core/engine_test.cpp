@@ -282,5 +282,17 @@ TEST_CASE("the portable kernel is always supported and an unknown one is refused
   CHECK_THROWS_AS(use_kernels("unknown"), std::invalid_argument);
 }
 
+#if defined(__x86_64__) && defined(__GNUC__)
+TEST_CASE("the best kernel is the one for the CPU that the compiler's runtime detects") {
+  std::string expected = __builtin_cpu_supports("avx2") ? "avx2" : "portable";
+  if (__builtin_cpu_supports("avx512vl")) expected = "avx512";
+  if (__builtin_cpu_is("skylake-avx512") || __builtin_cpu_is("cascadelake") ||
+      __builtin_cpu_is("cooperlake")) {
+    expected += "-prefetch";
+  }
+  CHECK(supported_kernels().front()->name == expected);
+}
+#endif
+
 }  // namespace
 }  // namespace fastcollate::test

@@ -5,6 +5,8 @@
 #include <string>
 #include <utility>
 
+#include "core/kernels/cpu_x86.h"
+
 namespace fastcollate {
 
 extern const Kernels kPortableKernels, kAvx2Kernels, kAvx512Kernels, kAvx512PrefetchKernels;
@@ -12,17 +14,13 @@ extern const Kernels kPortableKernels, kAvx2Kernels, kAvx512Kernels, kAvx512Pref
 std::vector<const Kernels*> supported_kernels() {
   std::vector<const Kernels*> supported;
 #ifdef FASTCOLLATE_X86_KERNELS
-  // These also check that the operating system saves the registers. Every AVX2 CPU has F16C.
-  __builtin_cpu_init();
-  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
+  const X86Cpu cpu = detect_x86_cpu();
+  if (cpu.avx512) {
     supported = {&kAvx512Kernels, &kAvx512PrefetchKernels};
     // A core of these servers writes faster through the cache, prefetching, than past it.
-    if (__builtin_cpu_is("skylake-avx512") || __builtin_cpu_is("cascadelake")) {
-      std::swap(supported[0], supported[1]);
-    }
+    if (cpu.skylake_server) std::swap(supported[0], supported[1]);
   }
-  if (__builtin_cpu_supports("avx2")) supported.push_back(&kAvx2Kernels);
+  if (cpu.avx2) supported.push_back(&kAvx2Kernels);
 #endif
   supported.push_back(&kPortableKernels);
   return supported;
