@@ -14,9 +14,19 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_COMPILE_WARNING_AS_ERROR ${FASTCOLLATE_WERROR})
 
+# No fused multiply-add: results must not depend on the kernel. MSVC is also set for clang-cl.
 if(NOT MSVC)
-  # No fused multiply-add: results must not depend on the kernel.
   add_compile_options(-Wall -Wextra -Wpedantic -ffp-contract=off)
+elseif(CMAKE_CXX_COMPILER_ID STREQUAL "Clang")
+  add_compile_options(/W4 /clang:-ffp-contract=off)
+else()
+  add_compile_options(/fp:precise)
+endif()
+if(MSVC)
+  add_compile_options(/bigobj /permissive- /utf-8)
+endif()
+if(WIN32)
+  add_compile_definitions(NOMINMAX)
 endif()
 if(FASTCOLLATE_SANITIZE)
   add_compile_options(-fsanitize=${FASTCOLLATE_SANITIZE} -fno-sanitize-recover=all
@@ -24,11 +34,33 @@ if(FASTCOLLATE_SANITIZE)
   add_link_options(-fsanitize=${FASTCOLLATE_SANITIZE})
 endif()
 
+set(kernel_dir csrc/core/kernels)
+add_library(kernels OBJECT ${kernel_dir}/portable.cpp)
+target_include_directories(kernels PRIVATE csrc)
+
+include(CheckCXXSymbolExists)
+if(MSVC)
+  check_cxx_symbol_exists(_M_X64 "" FASTCOLLATE_X86)
+  set(avx2_options /arch:AVX2)
+  set(avx512_options /arch:AVX512)
+else()
+  check_cxx_symbol_exists(__x86_64__ "" FASTCOLLATE_X86)
+  set(avx2_options -mavx2 -mf16c)
+  set(avx512_options -mavx512f -mavx512bw -mavx512dq -mavx512vl -mf16c)
+endif()
+if(FASTCOLLATE_X86)
+  target_sources(kernels PRIVATE ${kernel_dir}/avx2.cpp ${kernel_dir}/avx512.cpp
+                 ${kernel_dir}/cpu_x86.cpp)
+  set_property(SOURCE ${kernel_dir}/avx2.cpp PROPERTY COMPILE_OPTIONS ${avx2_options})
+  set_property(SOURCE ${kernel_dir}/avx512.cpp PROPERTY COMPILE_OPTIONS ${avx512_options})
+  set_property(SOURCE ${kernel_dir}/dispatch.cpp PROPERTY COMPILE_DEFINITIONS
+               FASTCOLLATE_X86_KERNELS)
+endif()
+
 find_package(Threads REQUIRED)
 file(GLOB core_sources CONFIGURE_DEPENDS csrc/core/platform/*.cpp csrc/core/memory/*.cpp
      csrc/core/copy/*.cpp csrc/core/image/*.cpp)
-add_library(core STATIC ${core_sources} csrc/core/kernels/dispatch.cpp
-            csrc/core/kernels/portable.cpp)
+add_library(core STATIC ${core_sources} ${kernel_dir}/dispatch.cpp $<TARGET_OBJECTS:kernels>)
 target_include_directories(core PUBLIC csrc)
 target_link_libraries(core PUBLIC Threads::Threads)
 
@@ -49,17 +81,6 @@ if(JPEG_FOUND)
     target_link_libraries(core PUBLIC JPEG::JPEG)
     target_compile_definitions(core PUBLIC FASTCOLLATE_JPEG)
   endif()
-endif()
-
-include(CheckCXXSymbolExists)
-check_cxx_symbol_exists(__x86_64__ "" FASTCOLLATE_X86)
-if(FASTCOLLATE_X86 AND NOT MSVC)
-  target_sources(core PRIVATE csrc/core/kernels/avx2.cpp csrc/core/kernels/avx512.cpp
-                 csrc/core/kernels/cpu_x86.cpp)
-  target_compile_definitions(core PRIVATE FASTCOLLATE_X86_KERNELS)
-  set_source_files_properties(csrc/core/kernels/avx2.cpp PROPERTIES COMPILE_OPTIONS "-mavx2;-mf16c")
-  set_source_files_properties(csrc/core/kernels/avx512.cpp PROPERTIES COMPILE_OPTIONS
-                              "-mavx512f;-mavx512bw;-mavx512dq;-mavx512vl;-mf16c")
 endif()
 
 if(FASTCOLLATE_PYTHON)
