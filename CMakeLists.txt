@@ -57,6 +57,14 @@ if(FASTCOLLATE_X86)
                FASTCOLLATE_X86_KERNELS)
 endif()
 
+# MSVC does not define this, and has no inline assembly for the streaming copy.
+check_cxx_symbol_exists(__aarch64__ "" FASTCOLLATE_AARCH64)
+if(FASTCOLLATE_AARCH64)
+  target_sources(kernels PRIVATE ${kernel_dir}/neon.cpp)
+  set_property(SOURCE ${kernel_dir}/dispatch.cpp PROPERTY COMPILE_DEFINITIONS
+               FASTCOLLATE_NEON_KERNELS)
+endif()
+
 find_package(Threads REQUIRED)
 file(GLOB core_sources CONFIGURE_DEPENDS csrc/core/platform/*.cpp csrc/core/memory/*.cpp
      csrc/core/copy/*.cpp csrc/core/image/*.cpp)

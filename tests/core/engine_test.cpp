@@ -292,6 +292,10 @@ TEST_CASE("the best kernel is the one for the CPU that the compiler's runtime de
   }
   CHECK(supported_kernels().front()->name == expected);
 }
+#elif defined(__aarch64__)
+TEST_CASE("the best kernel is NEON") {
+  CHECK(std::string(supported_kernels().front()->name) == "neon");
+}
 #endif
 
 }  // namespace

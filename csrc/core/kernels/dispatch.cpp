@@ -9,7 +9,8 @@
 
 namespace fastcollate {
 
-extern const Kernels kPortableKernels, kAvx2Kernels, kAvx512Kernels, kAvx512PrefetchKernels;
+extern const Kernels kPortableKernels, kAvx2Kernels, kAvx512Kernels, kAvx512PrefetchKernels,
+    kNeonKernels;
 
 std::vector<const Kernels*> supported_kernels() {
   std::vector<const Kernels*> supported;
@@ -21,6 +22,9 @@ std::vector<const Kernels*> supported_kernels() {
     if (cpu.skylake_server) std::swap(supported[0], supported[1]);
   }
   if (cpu.avx2) supported.push_back(&kAvx2Kernels);
+#endif
+#ifdef FASTCOLLATE_NEON_KERNELS
+  supported.push_back(&kNeonKernels);
 #endif
   supported.push_back(&kPortableKernels);
   return supported;

@@ -10,6 +10,10 @@
 #define FASTCOLLATE_F16C
 #endif
 
+#ifdef FASTCOLLATE_NEON
+#include <arm_neon.h>
+#endif
+
 namespace fastcollate {
 
 // Asks for a line to be read into the second-level cache. Any address is allowed.
