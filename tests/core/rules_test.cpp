@@ -2,6 +2,7 @@
 #include <doctest/doctest.h>
 
 #include <cstring>
+#include <numeric>
 #include <random>
 #include <vector>
 
@@ -121,6 +122,39 @@ TEST_CASE("normalising uses each element's channel") {
       run(plan, reinterpret_cast<char*>(output.data()), options);
       CHECK((output == expected));
     });
+  }
+}
+
+template <class To, class From>
+std::vector<To> converted(const Kernels& kernels, const std::vector<From>& values, Scalar from,
+                          Scalar to) {
+  std::vector<To> result(values.size());
+  kernels.convert(reinterpret_cast<char*>(result.data()),
+                  reinterpret_cast<const char*>(values.data()), values.size(),
+                  *Converter(from, to).get(), 0);
+  return result;
+}
+
+// NaNs are left out: the hardware keeps their payloads, and the portable code does not.
+TEST_CASE("every kernel gives the same bits for each float16, and on both sides of each tie") {
+  std::vector<uint16_t> halves(2 * 0x7c01);
+  std::iota(halves.begin(), halves.begin() + 0x7c01, uint16_t{0});
+  std::iota(halves.begin() + 0x7c01, halves.end(), uint16_t{0x8000});
+  std::vector<uint32_t> floats;
+  for (uint32_t high = 0; high < 0x7f800; ++high) {
+    const uint32_t bits = uint32_t{high % 3 == 0} << 31 | high << 12;
+    floats.insert(floats.end(), {bits, bits + 1, bits + 0xfff});
+  }
+  const auto widened = [&](const Kernels* kernels) {
+    return converted<uint32_t>(*kernels, halves, Scalar::kFloat16, Scalar::kFloat32);
+  };
+  const auto rounded = [&](const Kernels* kernels) {
+    return converted<uint16_t>(*kernels, floats, Scalar::kFloat32, Scalar::kFloat16);
+  };
+  const Kernels* portable = supported_kernels().back();
+  for (const Kernels* kernels : supported_kernels()) {
+    CHECK((widened(kernels) == widened(portable)));
+    CHECK((rounded(kernels) == rounded(portable)));
   }
 }
 

@@ -81,6 +81,17 @@ void widen_from<Float16, float>(float* __restrict wide, const char* __restrict s
   }
   for (; i < count; ++i) wide[i] = load<Float16>(src + 2 * i).value();
 }
+#elif defined(FASTCOLLATE_NEON)
+template <>
+void widen_from<Float16, float>(float* __restrict wide, const char* __restrict src, size_t count) {
+  size_t i = 0;
+  for (; i + 8 <= count; i += 8) {
+    const auto halves = load<float16x8_t>(src + 2 * i);
+    vst1q_f32(wide + i, vcvt_f32_f16(vget_low_f16(halves)));
+    vst1q_f32(wide + i + 4, vcvt_high_f32_f16(halves));
+  }
+  for (; i < count; ++i) wide[i] = load<Float16>(src + 2 * i).value();
+}
 #endif
 
 template <class Wide>
@@ -133,6 +144,13 @@ void round_to_float16(char* dst, const Wide* wide, size_t count) {
     for (; i + 8 <= count; i += 8) {
       const __m128i halves = _mm256_cvtps_ph(_mm256_loadu_ps(wide + i), _MM_FROUND_TO_NEAREST_INT);
       _mm_storeu_si128(reinterpret_cast<__m128i*>(dst + 2 * i), halves);
+    }
+  }
+#elif defined(FASTCOLLATE_NEON)
+  if constexpr (sizeof(Wide) == sizeof(float)) {
+    for (; i + 8 <= count; i += 8) {
+      const float16x4_t low = vcvt_f16_f32(vld1q_f32(wide + i));
+      store(dst + 2 * i, vcvt_high_f16_f32(low, vld1q_f32(wide + i + 4)));
     }
   }
 #endif
