@@ -76,6 +76,27 @@ void weigh_line(uint8_t* dst, const uint8_t* src, ptrdiff_t stride, Fixed<kCache
   }
 }
 #undef MM
+#elif defined(FASTCOLLATE_NEON)
+// The sums of a whole line stay in 16 registers, and saturating moves do the clamping.
+void weigh_line(uint8_t* dst, const uint8_t* src, ptrdiff_t stride, Fixed<kCacheLine>,
+                const int32_t* weights, int32_t taps, int shift) {
+  constexpr int kParts = kCacheLine / 8;
+  int32x4_t low[kParts], high[kParts];
+  for (int part = 0; part < kParts; ++part) low[part] = high[part] = vdupq_n_s32(1 << (shift - 1));
+  for (int32_t tap = 0; tap < taps; ++tap) {
+    for (int part = 0; part < kParts; ++part) {
+      const int16x8_t values =
+          vreinterpretq_s16_u16(vmovl_u8(vld1_u8(src + tap * stride + 8 * part)));
+      low[part] = vmlaq_n_s32(low[part], vmovl_s16(vget_low_s16(values)), weights[tap]);
+      high[part] = vmlaq_n_s32(high[part], vmovl_high_s16(values), weights[tap]);
+    }
+  }
+  const int32x4_t right = vdupq_n_s32(-shift);
+  for (int part = 0; part < kParts; ++part) {
+    const uint16x4_t first = vqmovun_s32(vshlq_s32(low[part], right));
+    vst1_u8(dst + 8 * part, vqmovn_u16(vqmovun_high_s32(first, vshlq_s32(high[part], right))));
+  }
+}
 #endif
 
 void weigh(uint8_t* dst, const uint8_t* src, ptrdiff_t stride, size_t bytes, const Weights& given) {
@@ -105,6 +126,14 @@ void transpose_four_words(uint8_t* dst, ptrdiff_t dst_stride, const uint8_t* src
   const __m128i cols[4] = {_mm_unpacklo_epi64(a, b), _mm_unpackhi_epi64(a, b),
                            _mm_unpacklo_epi64(c, d), _mm_unpackhi_epi64(c, d)};
   for (int i = 0; i < 4; ++i) std::memcpy(dst + i * dst_stride, &cols[i], sizeof(__m128i));
+#elif defined(FASTCOLLATE_NEON)
+  uint32x4_t rows[4];
+  for (int i = 0; i < 4; ++i) rows[i] = vreinterpretq_u32_u8(vld1q_u8(src + i * src_stride));
+  const uint32x4_t a = vzip1q_u32(rows[0], rows[2]), b = vzip1q_u32(rows[1], rows[3]);
+  const uint32x4_t c = vzip2q_u32(rows[0], rows[2]), d = vzip2q_u32(rows[1], rows[3]);
+  const uint32x4_t cols[4] = {vzip1q_u32(a, b), vzip2q_u32(a, b), vzip1q_u32(c, d),
+                              vzip2q_u32(c, d)};
+  for (int i = 0; i < 4; ++i) vst1q_u8(dst + i * dst_stride, vreinterpretq_u8_u32(cols[i]));
 #else
   for (int col = 0; col < 4; ++col) {
     for (int row = 0; row < 4; ++row)
@@ -154,6 +183,12 @@ void pack_pixels(uint8_t* __restrict dst, const uint8_t* __restrict src, ptrdiff
     for (__m128i four; i + 6 <= count; i += 4) {
       std::memcpy(&four, src + 3 * i, sizeof four);
       _mm_storeu_si128(reinterpret_cast<__m128i*>(dst + 4 * i), _mm_shuffle_epi8(four, spread));
+    }
+#elif defined(FASTCOLLATE_NEON)
+    for (; i + 16 <= count; i += 16) {
+      const uint8x16x3_t rgb = vld3q_u8(src + 3 * i);
+      const uint8x16x4_t padded = {{rgb.val[0], rgb.val[1], rgb.val[2], vdupq_n_u8(0)}};
+      vst4q_u8(dst + 4 * i, padded);
     }
 #endif
     for (; i + 1 < count; ++i) std::memcpy(dst + 4 * i, src + 3 * i, 4);
