@@ -1,5 +1,6 @@
 #include "bindings/lists.h"
 
+#include <pybind11/critical_section.h>
 #include <pybind11/numpy.h>
 
 #include <algorithm>
@@ -13,7 +14,7 @@ namespace {
 
 enum Kind { kBools, kInts, kFloats, kOther };
 
-// Only types whose conversion runs no Python, so the lists cannot change under us.
+// Only types whose conversion runs no Python, so a locked list cannot change under us.
 Kind kind_of(PyObject* number) {
   if (PyLong_CheckExact(number)) return kInts;
   if (PyFloat_CheckExact(number)) return kFloats;
@@ -34,6 +35,7 @@ template <class Visit>
 bool for_each_number(const py::list& lists, const Visit& visit) {
   for (const py::handle list : lists) {
     if (!PyList_Check(list.ptr()) && !PyTuple_Check(list.ptr())) return false;
+    const py::scoped_critical_section lock(list);
     PyObject** items = PySequence_Fast_ITEMS(list.ptr());
     if (!std::all_of(items, items + PySequence_Fast_GET_SIZE(list.ptr()), visit)) return false;
   }

@@ -1,5 +1,6 @@
 #include "bindings/rows.h"
 
+#include <pybind11/critical_section.h>
 #include <pybind11/numpy.h>
 #include <pybind11/stl.h>
 
@@ -101,6 +102,7 @@ py::object checked_indices(size_t count, int64_t length, const Read& read) {
 // From a list of exact ints, or a one-dimensional Array of int64. None for anything else.
 py::object read_indices(py::handle items, int64_t length) {
   if (PyList_CheckExact(items.ptr())) {
+    const py::scoped_critical_section lock(items);
     return checked_indices(py::len(items), length, [&](size_t i) -> int64_t {
       if (static_cast<Py_ssize_t>(i) >= PyList_GET_SIZE(items.ptr())) return length;
       PyObject* item = PyList_GET_ITEM(items.ptr(), i);

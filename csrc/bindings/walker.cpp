@@ -1,5 +1,7 @@
 #include "bindings/walker.h"
 
+#include <pybind11/critical_section.h>
+
 #include <algorithm>
 #include <new>
 #include <utility>
@@ -23,7 +25,7 @@ class Walker {
   }
 
   py::object collate(py::handle column) {
-    // Our own references: another thread may edit the column while the GIL is released.
+    // Our own references: another thread may edit the column meanwhile.
     const py::tuple items(py::reinterpret_borrow<py::object>(column));
     if (items.empty()) throw py::value_error("the column is empty");
     PyObject* first = PyTuple_GET_ITEM(items.ptr(), 0);
@@ -69,10 +71,11 @@ class Walker {
 
   // All columns are made before any is collated, so a fault is found before any work is done.
   py::object dicts(const py::tuple& items, PyObject* first) {
-    const py::tuple keys(py::reinterpret_borrow<py::object>(first));
+    const py::tuple keys = keys_of(first);
     std::vector<py::list> columns = empty_columns<py::list>(keys.size(), items.size());
     for (size_t i = 0; i < items.size(); ++i) {
       PyObject* item = PyTuple_GET_ITEM(items.ptr(), i);
+      const py::scoped_critical_section lock(item);
       if (!PyDict_CheckExact(item) || PyDict_GET_SIZE(item) != PyTuple_GET_SIZE(keys.ptr()))
         return py::none();
       for (size_t k = 0; k < columns.size(); ++k) {
@@ -94,6 +97,7 @@ class Walker {
     std::vector<py::tuple> columns = empty_columns<py::tuple>(length, items.size());
     for (size_t i = 0; i < items.size(); ++i) {
       PyObject* item = PyTuple_GET_ITEM(items.ptr(), i);
+      const py::scoped_critical_section lock(item);
       if (Py_TYPE(item) != Py_TYPE(first) || PySequence_Fast_GET_SIZE(item) != length) {
         return py::none();
       }
@@ -104,6 +108,11 @@ class Walker {
     py::list batch;
     for (Py_ssize_t k = 0; k < length; ++k) batch.append(child(first, py::int_(k), columns[k]));
     return named ? py::type::handle_of(first)(*batch) : std::move(batch);
+  }
+
+  static py::tuple keys_of(PyObject* dict) {
+    const py::scoped_critical_section lock(dict);
+    return py::tuple(py::reinterpret_borrow<py::object>(dict));
   }
 
   static bool is_plain_named_tuple(PyObject* tuple) {
