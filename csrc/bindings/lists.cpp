@@ -42,12 +42,12 @@ bool for_each_number(const py::list& lists, const Visit& visit) {
   return true;
 }
 
-template <class T>
+template <class T, Kind kWidest>
 py::object read_as(const py::list& lists, py::ssize_t count) {
-  py::array_t<T> values(count);  // may release the GIL, so the lists are checked again
+  py::array_t<T> values(count);  // the lists may change meanwhile, so they are checked again
   T *next = values.mutable_data(), *const end = next + count;
   const bool complete = for_each_number(lists, [&](PyObject* number) {
-    if (next == end || kind_of(number) == kOther) return false;
+    if (next == end || kind_of(number) > kWidest) return false;
     read(number, *next);
     return *next++ != static_cast<T>(-1) || !PyErr_Occurred();
   });
@@ -66,8 +66,9 @@ py::object read_numbers(const py::list& lists) {
     return widest != kOther;
   });
   if (!numeric) return py::none();
-  if (widest == kFloats) return read_as<double>(lists, count);
-  return widest == kBools && count ? read_as<bool>(lists, count) : read_as<int64_t>(lists, count);
+  if (widest == kFloats) return read_as<double, kFloats>(lists, count);
+  if (widest == kBools && count) return read_as<bool, kBools>(lists, count);
+  return read_as<int64_t, kInts>(lists, count);
 }
 
 }  // namespace fastcollate
