@@ -40,7 +40,8 @@ def _warn_once(cause: str) -> None:
 
 def possible() -> bool:
     """Whether a request to pin can be met. Warns the first time that it cannot."""
-    if any(_blocks.values()) or _worker.stock is not None or accelerator.can_pin():
+    # A copy, because another thread may be adding a size.
+    if any(_blocks.copy().values()) or _worker.stock is not None or accelerator.can_pin():
         return True
     _warn_once("pin_memory=True needs an accelerator, but no accelerator is found")
     return False
