@@ -1,6 +1,7 @@
 """Sends the large copies in a user's collate function to the engine, through a function mode."""
 
 import contextlib
+import sysconfig
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -20,6 +21,7 @@ _BYTES_FOR_A_CALL = 32 << 10  # our copy of that many saves what the mode adds t
 _SHORTEST_RUN = 64  # bytes. Torch interleaves shorter pieces faster
 _PATIENCE = 3  # batches in a row that do not pay
 _LONGEST_PAUSE = 1024  # batches, after which the mode is tried again
+_FREE_THREADED = bool(sysconfig.get_config_var("Py_GIL_DISABLED"))
 _ATTENTION = (
     torch.nn.TransformerEncoder,
     torch.nn.TransformerEncoderLayer,
@@ -123,6 +125,11 @@ class _Mode(TorchFunctionMode):
         return func(*args, **options)
 
 
+def _may_hook_modules() -> bool:
+    """Without a GIL, a change to the global hooks can fail a module call on another thread."""
+    return not _FREE_THREADED or threading.current_thread() is threading.main_thread()
+
+
 class Intercepting(StandIn):
     """Calls a function whose ``torch.stack``, ``torch.cat`` and ``pad_sequence`` are then native.
 
@@ -142,6 +149,9 @@ class Intercepting(StandIn):
             state["_pause"] -= 1
             return self.original(*arguments, **options)
         if state["_attends"] or modes.torch_is_watching():
+            return self.original(*arguments, **options)
+        if state["_attends"] is None and not _may_hook_modules():
+            fallbacks.count("collate function left as it is", "it runs on threads without a GIL")
             return self.original(*arguments, **options)
         with contextlib.ExitStack() as scope:
             mode = scope.enter_context(_Mode())
