@@ -132,7 +132,7 @@ View view_of(const Array& array, bool planar, int channels) {
   return view;
 }
 
-// A program and a geometry for each row of a batch. Planning and rendering must not overlap.
+// A program and a geometry for each row of a batch. While `draw` runs, no other thread may use it.
 class ImagePlans {
  public:
   ImagePlans(std::vector<std::shared_ptr<Program>> programs, const Indices& chosen,

@@ -1,4 +1,8 @@
 // fastcollate._core. Keep _core.pyi in step.
+//
+// The module does not need the GIL. Code that borrows from a user's list or dict locks it with a
+// py::scoped_critical_section, which compiles to nothing where there is a GIL. Globals are set at
+// import, and bound objects do not change once made, unless their class says otherwise.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
@@ -18,7 +22,7 @@
 #include "bindings/walker.h"
 #include "core/kernels/dispatch.h"
 
-PYBIND11_MODULE(_core, module) {
+PYBIND11_MODULE(_core, module, pybind11::mod_gil_not_used()) {
   using namespace fastcollate;
 
   module.def("bind_torch", &bind_torch);

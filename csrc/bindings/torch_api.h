@@ -21,7 +21,7 @@ struct KeyProbe {
   std::array<uint64_t, 2> plain;
 };
 
-// The handles are never given up. Read and written under the GIL.
+// The handles are never given up. Written at import, and read by any thread without a lock.
 struct TorchApi {
   PyTypeObject* tensor_type = nullptr;
   PyTypeObject* ndarray_type = nullptr;
@@ -39,7 +39,8 @@ struct TorchApi {
 
 const TorchApi& torch_api();
 
-// `exchange` is torch's exchange API capsule, or None. Returns TorchApi::direct().
+// `exchange` is torch's exchange API capsule, or None. Returns TorchApi::direct(). No other thread
+// may be using the extension.
 bool bind_torch(py::object describe, py::object has_room, py::object exchange,
                 std::optional<std::tuple<size_t, size_t, std::array<uint64_t, 2>>> keys);
 
