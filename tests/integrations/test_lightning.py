@@ -21,10 +21,9 @@ class Stateful(Unsized):
         return 6
 
     def __iter__(self):
-        while self.place < 6:
-            self.place += 1
-            yield self.place - 1
-        self.place = 0
+        for place in range(self.place, 6):
+            self.place = (place + 1) % 6  # Lightning never asks past the last
+            yield place
 
     def state_dict(self):
         return {"place": self.place}

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 from torch.utils.data import IterableDataset, Subset
 
+from .. import _eager
 from . import private
 
 _MODULE, _FEATURE = "torch.utils.data._utils.fetch", "loading with workers"
@@ -69,6 +70,8 @@ def has_ended(fetcher: Any) -> bool:
 def called_by_lightning() -> bool:
     """For a method of the loader: whether Lightning's trainer has called it."""
     frame = _frame(1).f_back if _frame else None
+    while frame and frame.f_globals.get("__name__") == _eager.__name__:
+        frame = frame.f_back
     module = str(frame.f_globals.get("__name__")) if frame else ""
     return "lightning" in module and module.endswith(".combined_loader")
 
