@@ -8,7 +8,7 @@ import math
 import numbers
 import warnings
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, Protocol, SupportsIndex, TypeVar, cast
 
 import torch
 from torch.utils import data as torch_data
@@ -32,21 +32,28 @@ _TORCH_HAS_IN_ORDER = "in_order" in inspect.signature(torch_data.DataLoader.__in
 _STALL_SECONDS = 1.0  # of start-up in all, below which it is not worth a warning
 
 
+class _Indexable(Protocol[_Sample_co]):
+    """Torch's loader runs on a list or an array too, though its annotation asks for a Dataset."""
+
+    def __getitem__(self, index: Any, /) -> _Sample_co: ...
+
+
 class DataLoader(torch_data.DataLoader[_Sample_co], LoaderExtras):
-    """Torch's loader, with its arguments and defaults, that collates with `stack`.
+    """A subclass of torch's loader, with the same arguments and defaults, that uses `stack`.
 
     For the same sampler and generator, every mode yields torch's batches in torch's order. Random
-    augmentations differ with threads and with split batches.
+    augmentations differ with threads and with split batches. Only the arguments that are new or
+    take new values are listed here. Arguments that conflict are refused at construction.
 
     Args:
         num_workers: As in torch, or ``"auto"``: a few seconds of trials pick the count when it is
             first needed, and ``loader.num_workers`` is then that count.
         worker_method: ``"thread"`` loads in threads, which start at once and pickle nothing. The
             dataset must be thread-safe. An iterable dataset is read by one thread.
-        split_batches: All workers fill rows of the same batch, and ``prefetch_factor`` counts
-            batches in all, one by default. The collate function runs in this process.
-        device: Where the batches' tensors are to be. A CUDA device gets them one batch ahead, on a
-            side stream.
+        split_batches: All workers fill rows of the same batch. ``prefetch_factor`` then counts
+            batches in all, one by default, and the collate function runs in this process.
+        device: The device to move each batch to. The copy to a CUDA device runs one batch ahead,
+            on a side stream.
     """
 
     _progress: Progress | None = None  # of the latest iterator
@@ -55,17 +62,17 @@ class DataLoader(torch_data.DataLoader[_Sample_co], LoaderExtras):
 
     def __init__(
         self,
-        dataset: torch_data.Dataset[_Sample_co],
+        dataset: torch_data.Dataset[_Sample_co] | _Indexable[_Sample_co],
         batch_size: int | None = 1,
         shuffle: bool | None = None,
         sampler: Iterable[Any] | None = None,
-        batch_sampler: Iterable[list[Any]] | None = None,
-        num_workers: int | Literal["auto"] = 0,
+        batch_sampler: Iterable[Iterable[Any]] | None = None,
+        num_workers: SupportsIndex | Literal["auto"] = 0,
         collate_fn: Callable[[Any], Any] | None = None,
         pin_memory: bool = False,
         drop_last: bool = False,
         timeout: float = 0,
-        worker_init_fn: Callable[[int], None] | None = None,
+        worker_init_fn: Callable[[int], object] | None = None,
         multiprocessing_context: Any = None,
         generator: torch.Generator | None = None,
         *,
@@ -93,17 +100,17 @@ class DataLoader(torch_data.DataLoader[_Sample_co], LoaderExtras):
             prefetch_factor = 1
         count = 1 if num_workers == "auto" else _count_argument(num_workers)
         super().__init__(
-            dataset,
+            cast("torch_data.Dataset[_Sample_co]", dataset),
             batch_size,
             shuffle,
             sampler,
-            batch_sampler,
+            cast("Iterable[list[Any]] | None", batch_sampler),
             count,
             collate_fn,
             pin_memory,
             drop_last,
             timeout,
-            worker_init_fn,
+            cast("Callable[[int], None] | None", worker_init_fn),
             multiprocessing_context,
             generator,
             prefetch_factor=prefetch_factor,
@@ -173,9 +180,10 @@ class DataLoader(torch_data.DataLoader[_Sample_co], LoaderExtras):
         return Iterator(config, self._startup_stats, length, progress)
 
     def state_dict(self) -> dict[str, Any]:
-        """Where the latest iterator is: after the last batch that it returned.
+        """Returns the place after the last batch that the latest iterator returned.
 
-        The state is small, and plain as far as the dataset's and the sampler's own are.
+        The state is small. It loads under ``torch.load``'s default safety, provided that the
+        dataset's and the sampler's own states do.
         """
         if self._loaded_state is not None:
             return copy.deepcopy(self._loaded_state)
@@ -191,9 +199,12 @@ class DataLoader(torch_data.DataLoader[_Sample_co], LoaderExtras):
         return checking.describe(self) | {"workers": vars(self)["num_workers"]} | state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Has the next iterator go on from there, or start a new epoch if that one had ended.
+        """Makes the next loop go on from a saved place, or start a new epoch if that one had ended.
 
-        It also puts the global generators of torch, Python and NumPy back as they were.
+        It also restores the global generators of torch, Python and NumPy.
+
+        Args:
+            state: What `state_dict` returned.
 
         Raises:
             CollateError: If the state is from a newer version, or a loader with other batches.

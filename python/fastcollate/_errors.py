@@ -10,7 +10,12 @@ from typing import Any
 
 
 class CollateError(Exception):
-    """Base of the errors that fastcollate raises."""
+    """The base class of the errors that fastcollate raises.
+
+    Each is also the built-in type that torch raises for the same input, so existing handlers keep
+    working. An error in a batch names the sample and the field. An error from your own dataset
+    keeps its type, and our datasets add the index to it.
+    """
 
 
 class ArgumentError(CollateError, ValueError):

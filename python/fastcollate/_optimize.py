@@ -1,7 +1,7 @@
 """`optimize`."""
 
 import functools
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from torch.utils import data as torch_data
 from torch.utils.data import IterableDataset
@@ -19,8 +19,8 @@ _HARMLESS = ("__init__", "__repr__", "__str__", "__class_getitem__", "__annotate
 
 def optimize(
     loader: torch_data.DataLoader[_Sample], *, explain: bool = False
-) -> torch_data.DataLoader[_Sample]:
-    """A `DataLoader` with the same arguments, sampler and batches, that makes them faster.
+) -> DataLoader[_Sample]:
+    """Returns a faster loader with the same arguments, sampler, batches and random draws.
 
     A dataset or collate function that it knows is replaced by a native one. In any other collate
     function, the large copies become native. It loads nothing, draws no random number, and leaves
@@ -28,12 +28,16 @@ def optimize(
     a framework that builds its own loader from those.
 
     Args:
-        loader: One whose class has methods of its own, such as ``__iter__``, is returned as it is.
+        loader: Torch's loader or ours.
         explain: Print what changed, what did not, and what would gain more.
+
+    Returns:
+        A `fastcollate.DataLoader`. But if the class of `loader` has methods of its own, such as
+            ``__iter__``, then `loader` itself, which gains no ``state_dict``.
     """
     if not isinstance(loader, torch_data.DataLoader):
         raise ArgumentTypeError(f"expected a DataLoader, got {type_name(loader)}")
-    result = loader
+    result = cast("DataLoader[_Sample]", loader)
     if own := _own_methods(type(loader)):
         notes = {
             "loader": f"kept as it is: {type(loader).__name__} has its own {', '.join(own[:3])}. "

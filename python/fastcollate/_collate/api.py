@@ -1,7 +1,7 @@
 """`stack`, `pad` and `Collate`."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, SupportsIndex
 
 import torch
 from torch.compiler import is_dynamo_compiling
@@ -21,20 +21,24 @@ from .walk import Walk
 
 
 def stack(samples: Iterable[Any], *, out: torch.Tensor | None = None) -> Any:
-    """Does what ``default_collate`` does, into a reused buffer and at memory bandwidth.
+    """Returns what ``default_collate`` returns, but copies into a reused buffer on several threads.
 
-    >>> stack([{"x": torch.ones(2), "y": 0}, {"x": torch.zeros(2), "y": 1}])
-    {'x': tensor([[1., 1.],
-            [0., 0.]]), 'y': tensor([0, 1])}
+    The containers, dtypes and values are those that torch gives in the main process, and the
+    tensors are contiguous. That holds in workers too, where torch narrows mixed dtypes.
 
     Args:
         samples: Tensors, ndarrays, numbers or strings, or mappings, sequences, named tuples and
-            dataclasses of those.
-        out: A tensor to write to, for samples that make one tensor. It must have the batch's shape
+            dataclasses of those, nested up to 100 deep.
+        out: A tensor to write to, if the samples make one tensor. It must have the batch's shape
             and dtype, and may overlap the samples.
 
     Raises:
         CollateError: If the samples cannot be batched. The message names the sample and the field.
+
+    Examples:
+        >>> stack([{"x": torch.ones(2), "y": 0}, {"x": torch.zeros(2), "y": 1}])
+        {'x': tensor([[1., 1.],
+                [0., 0.]]), 'y': tensor([0, 1])}
     """
     if is_dynamo_compiling():  # as @eager, which would add a twentieth to the smallest calls
         return untraced(stack)(samples, out=out)
@@ -52,35 +56,41 @@ def stack(samples: Iterable[Any], *, out: torch.Tensor | None = None) -> Any:
 
 
 def pad(samples: Iterable[Any]) -> Any:
-    """As `stack`, but ragged arrays and lists of numbers are padded on the right with 0.
+    """Like `stack`, but pads ragged arrays and lists of numbers on the right with 0.
 
-    >>> pad([{"ids": [1, 2, 3], "y": 0}, {"ids": [4], "y": 1}])
-    {'ids': tensor([[1, 2, 3],
-            [4, 0, 0]]), 'y': tensor([0, 1])}
+    Args:
+        samples: As for `stack`. For another fill value or side, or for a mask, use `Pad`.
+
+    Examples:
+        >>> pad([{"ids": [1, 2, 3], "y": 0}, {"ids": [4], "y": 1}])
+        {'ids': tensor([[1, 2, 3],
+                [4, 0, 0]]), 'y': tensor([0, 1])}
     """
     return PADDING._collate_samples(samples, not is_dynamo_compiling() and fetching.loader_pins())
 
 
 class Collate:
-    """A configured, picklable collate function. ``Collate()`` does what `stack` does.
+    """A picklable collate function with a rule for each field. With no rules, it equals `stack`.
 
-    A rule is a `Stack`, `Pad`, `Concat` or `Keep`, or any callable that takes the list of a field's
-    values. The first three, on a field that is a container, apply to the arrays, images and lists
-    of numbers inside it.
-
-    >>> Collate({"ids": Pad(-100)})([{"ids": [1, 2], "y": 0}, {"ids": [3], "y": 1}])
-    {'ids': tensor([[   1,    2],
-            [   3, -100]]), 'y': tensor([0, 1])}
+    A rule is a `Stack`, `Pad`, `Concat`, `Transform` or `Keep`, or any callable that takes the list
+    of a field's values. If the field is a container, the first three apply to the arrays, images
+    and lists of numbers inside it.
 
     Args:
-        fields: Rules by key, position, attribute name, or a tuple of those for a nested field.
-        default: The rule for the other fields. Without it, they are treated as by `stack`. Here
-            `Stack`, `Pad` and `Concat` leave numbers and strings to `stack`.
-        drop_none: Leave out samples that are None. If none is left, the batch is None.
-        pin_memory: Whether batches are built in pinned memory, within the memory limit. None does
-            that exactly when the loader has ``pin_memory=True``. A worker's batch is pinned as it
+        fields: The rules, by key, position or attribute name. A tuple of those names a nested
+            field.
+        default: The rule for all other fields, in place of `stack`. As the default, `Stack`, `Pad`
+            and `Concat` leave numbers and strings to `stack`.
+        drop_none: Leave out samples that are None. If no sample is left, the batch is None.
+        pin_memory: Whether to build batches in pinned memory, within the memory limit. None pins
+            exactly when the loader has ``pin_memory=True``. A worker's batch is pinned as it
             arrives.
-        threads: The most threads that copy a batch, in place of this process's share.
+        threads: The most threads that copy one batch. By default, this process's share.
+
+    Examples:
+        >>> Collate({"ids": Pad(-100)})([{"ids": [1, 2], "y": 0}, {"ids": [3], "y": 1}])
+        {'ids': tensor([[   1,    2],
+                [   3, -100]]), 'y': tensor([0, 1])}
     """
 
     def __init__(
@@ -90,7 +100,7 @@ class Collate:
         default: AnyRule | None = None,
         drop_none: bool = False,
         pin_memory: bool | None = None,
-        threads: int | None = None,
+        threads: SupportsIndex | None = None,
     ) -> None:
         if pin_memory is not None and not isinstance(pin_memory, bool):
             raise ArgumentTypeError(f"pin_memory: expected True, False or None, got {pin_memory!r}")

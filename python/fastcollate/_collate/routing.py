@@ -23,7 +23,14 @@ AnyRule = Callable[[list[Any]], Any]
 Routes = AnyRule | dict[Any, "Routes"]  # a rule, or the routes for some of a container's keys
 
 
-class ColumnRule:
+class BaseRule:
+    """A common base, so that a type checker infers a callable for a dict of different rules."""
+
+    def __call__(self, samples: Any, /) -> Any:
+        raise NotImplementedError
+
+
+class ColumnRule(BaseRule):
     """A rule that makes a tensor of a column of arrays. On a container, it reaches those inside."""
 
     _keeps_rows = True  # whether its tensor has a row for each sample
@@ -47,7 +54,7 @@ class ColumnRule:
         raise NotImplementedError
 
 
-class ValueRule:
+class ValueRule(BaseRule):
     """A rule that makes new values of a field's, and may batch those itself."""
 
     def _collate(self, column: Column, field: Field, stack: Callable[[Column], Any]) -> Any:

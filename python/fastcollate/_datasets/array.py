@@ -21,14 +21,23 @@ def _each(arrays: Arrays, function: Callable[[Any], Any]) -> Any:
 
 
 class ArrayDataset(InPlaceDataset):
-    """``TensorDataset`` for tensors, ndarrays and memmaps. A batch is one gather for each array.
+    """A ``TensorDataset`` for tensors, ndarrays and memmaps, with no Python for each sample.
 
-    Samples are tuples, or dicts if the arrays are named. A memmap, or a view of one, pickles as its
-    location, so spawned workers map the file instead of getting a copy.
+    With `Stack`, `Pad` or `Concat`, the rows go from the arrays to the converted batch in one pass.
+    A collate function of your own gets copies of the rows.
 
-    >>> data = ArrayDataset(x=np.arange(5.0), y=torch.arange(5) * 10)
-    >>> data[[4, 0]]
-    {'x': tensor([4., 0.], dtype=torch.float64), 'y': tensor([40,  0])}
+    A memmap, or a view of one, pickles as the place where its file is at that moment, so spawned
+    workers map the file and get no copy. If the file has been deleted or replaced, the contents are
+    pickled. Sliding windows and other overlapping views pickle as the memory beneath them.
+
+    Args:
+        *arrays: Arrays of one length. Each sample is then a tuple.
+        **named_arrays: The same by name, in place of `arrays`. Each sample is then a dict.
+
+    Examples:
+        >>> data = ArrayDataset(x=np.arange(5.0), y=torch.arange(5) * 10)
+        >>> data[[4, 0]]
+        {'x': tensor([4., 0.], dtype=torch.float64), 'y': tensor([40,  0])}
     """
 
     def __init__(self, /, *arrays: Any, **named_arrays: Any) -> None:

@@ -1,7 +1,7 @@
 """`BatchDataset`."""
 
 import copy
-from typing import Any
+from typing import Any, SupportsIndex
 
 from torch.utils.data import IterableDataset
 
@@ -13,24 +13,29 @@ from .loading import load
 
 
 class BatchDataset(InPlaceDataset):
-    """Wraps a map-style dataset, and copies each sample into its row of the batch as it is loaded.
+    """Wraps a map-style dataset, and copies each large sample into the batch as it is loaded.
 
-    That needs one of our collate functions as the loader's ``collate_fn`` itself. Any other gets
-    the samples just as the wrapped dataset gives them.
-    Attributes other than ``dataset`` and ``threads`` are those of the wrapped dataset.
+    A field is copied early if the batch's first samples agree on its shape and dtype, and if that
+    pays: its rows are made anew, take 64 KiB or more each and 8 MiB in all, and no rule converts
+    them. The other fields are left to the collate function. That must be one of ours: any other
+    gets the samples just as the wrapped dataset gives them.
+
+    Attributes other than ``dataset`` and ``threads`` are those of the wrapped dataset, and so are
+    ``state_dict`` and ``load_state_dict``.
 
     Args:
-        dataset: A ``TensorDataset``, also inside a ``Subset`` or a ``ConcatDataset``, is gathered
-            as an `ArrayDataset` is.
+        dataset: Any map-style dataset. A ``TensorDataset``, also inside a ``Subset`` or a
+            ``ConcatDataset``, is read as an `ArrayDataset` is. A dataset with its own
+            ``__getitems__`` is asked once for the batch, so wrapping it gains nothing.
         threads: How many threads load the rows of one batch. With more than one, the dataset must
-            be thread-safe, and which sample gets which draw from a global random stream varies
-            from run to run.
+            be thread-safe, and which sample gets which draw from a global random generator varies
+            from run to run. Under a torch function or dispatch mode, one thread loads.
     """
 
     dataset: Any
     _crew: RowThreadPool
 
-    def __init__(self, dataset: Any, *, threads: int = 1) -> None:
+    def __init__(self, dataset: Any, *, threads: SupportsIndex = 1) -> None:
         if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__getitem__"):
             raise ArgumentTypeError(
                 f"expected a map-style dataset, got {type_name(dataset)}. "

@@ -10,12 +10,14 @@ from .row_writer import RowWriter, describe
 
 
 class RowDataset(InPlaceDataset):
-    """A dataset that writes each sample straight into the batch. Implement ``__len__`` and `fill`.
+    """A base class for datasets that write each sample straight into the batch.
+
+    Implement ``__len__`` and `fill`.
 
     Args:
         like: An example sample: tensors, ndarrays and numbers, in tuples, lists, dicts and
             dataclasses. Only its structure, shapes and dtypes matter.
-        zero: Clear each row before `fill`. Otherwise it holds part of an earlier batch.
+        zero: Clear each row before `fill`. Otherwise it starts with an earlier batch's bytes.
         check: Raise an error that names any field that `fill` leaves unwritten, even in part. This
             is slow, and may call `fill` several times for one index.
     """
@@ -28,11 +30,13 @@ class RowDataset(InPlaceDataset):
         vars(self).pop("_row_writer", None)  # of an earlier call
 
     def fill(self, index: int, row: Any) -> None:
-        """Writes sample `index` to `row`.
+        """Writes one sample into the batch.
 
-        `row` mirrors ``like`` with writable, contiguous views: a tensor for a tensor, an ndarray
-        for an ndarray, and a 0-d ndarray for a number. A value assigned to an item of a dict, list
-        or dataclass is copied in. Do not keep the views.
+        Args:
+            index: Which sample.
+            row: Has the structure of ``like``, with writable, contiguous views: a tensor for a
+                tensor, an ndarray for an ndarray, and a 0-d ndarray for a number. A value that you
+                assign to an item of a dict, list or dataclass is copied in. Do not keep the views.
         """
         raise NotImplementedError(f"{type(self).__name__} must implement fill(index, row)")
 

@@ -23,20 +23,17 @@ Fields = dict[Hashable, Hashable | list[Hashable]]
 
 
 class TableDataset(ColumnDataset):
-    """The rows of a table, by position. A sample is a dict, and a batch one pass for each field.
+    """The rows of a table, by position. Each sample is a dict. Needs the ``tables`` extra.
 
-    It holds no Python object for each row. Memory-mapped data is not read in, and pickles as its
-    location. Needs the ``tables`` extra.
-
-    Numbers and lists of them come as NumPy scalars and arrays of the column's dtype, and a
-    DataFrame's categories as int64 codes. A list of dicts and a Hugging Face dataset give the
-    values that indexing them gives. A null is NaN among floats, and elsewhere an error.
+    Numbers, strings, and fixed-size or ragged lists of numbers are read natively. Structs, dates
+    and lists of ragged lists take Python for each row. The dataset holds no Python object for each
+    row, so forked workers do not copy the table page by page.
 
     Args:
         table: An Arrow table, a pandas or polars DataFrame, the path of a Parquet or Arrow file or
-            a list of those, a Hugging Face ``Dataset``, or a list of dicts.
-        fields: The columns to use. Or, for each field, its column, or a list of columns of numbers
-            that form a matrix. By default, every column.
+            a list of such paths, a Hugging Face ``Dataset``, or a list of dicts.
+        fields: A list of the columns to use. Or a dict that gives each field its column, or a list
+            of numeric columns that form a matrix. By default, every column.
     """
 
     def __init__(

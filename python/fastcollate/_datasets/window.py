@@ -2,10 +2,11 @@
 
 import functools
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, SupportsIndex
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 
 from .. import _core
 from .._batch.columns import Array, Indices, NativeColumn
@@ -16,7 +17,7 @@ from .._errors import ArgumentError, ArgumentTypeError, MissingKeyError, integer
 from .._ipc import memmap
 from .base import ColumnDataset
 
-Offsets = int | Iterable[int]
+Offsets = SupportsIndex | Iterable[SupportsIndex]
 _FARTHEST = 1 << 60  # so that no sum of an offset and a position overflows
 
 
@@ -27,35 +28,36 @@ class _Window(NamedTuple):
 
 
 class WindowDataset(ColumnDataset):
-    """Windows over token files, many time series, or episodes. A sample is a dict of arrays.
+    """Windows over token files, time series or episodes. Each sample is a dict of arrays.
 
     Samples run through each series in turn, and no window crosses into another series. The index
-    takes memory for each series, and none for each window. A memmap pickles as its location.
-
-    >>> WindowDataset(np.arange(6), {"past": range(-2, 0), "next": 0}, stride=2)[:]
-    {'past': tensor([[0, 1],
-            [2, 3]]), 'next': tensor([2, 4])}
+    takes memory for each series, and none for each window. Memmaps pickle as in `ArrayDataset`.
 
     Args:
         source: An array, a list of series, or a mapping from column names to either. The first
             dimension is time.
-        windows: For each field its offsets from the sample's step, or for named columns
-            ``(column, offsets)``. They may be negative and have gaps. One integer gives that step,
-            with no dimension for time.
-        lengths: Those of the episodes, where they lie end to end in one array.
-        stride: The steps from one sample to the next.
-        edges: With ``"drop"``, there is a sample for each place where all the windows fit. With
-            ``"clamp"`` there is one for each step, offsets past an edge repeat that edge, and each
-            field gets a ``FIELD_mask`` that is False where they do.
+        windows: For each field, its offsets from the sample's step. With named columns it may also
+            be ``(column, offsets)``. Offsets may be negative and have gaps. One integer gives that
+            step, with no dimension for time.
+        lengths: The lengths of the episodes, if they lie end to end in one array.
+        stride: The number of steps from one sample to the next.
+        edges: With ``"drop"``, there is a sample wherever all the windows fit. With ``"clamp"``,
+            there is one for each step: offsets past an edge repeat that edge, and each field gets
+            a ``FIELD_mask`` that is True on real steps.
+
+    Examples:
+        >>> WindowDataset(np.arange(6), {"past": range(-2, 0), "next": 0}, stride=2)[:]
+        {'past': tensor([[0, 1],
+                [2, 3]]), 'next': tensor([2, 4])}
     """
 
     def __init__(
         self,
-        source: Array | Sequence[Array] | Mapping[Any, Array | Sequence[Array]],
-        windows: Mapping[str, Offsets | tuple[Hashable, Offsets]],
+        source: ArrayLike | Mapping[Any, ArrayLike],
+        windows: Mapping[Any, Offsets | tuple[Hashable, Offsets]],
         *,
-        lengths: Sequence[int] | Array | None = None,
-        stride: int = 1,
+        lengths: Iterable[SupportsIndex] | None = None,
+        stride: SupportsIndex = 1,
         edges: Literal["drop", "clamp"] = "drop",
     ) -> None:
         if edges not in ("drop", "clamp"):

@@ -22,15 +22,16 @@ from .steps import Wrapper
 class Transform(Wrapper, routing.ValueRule):
     """A rule that does what a torchvision transform does, with the same pixels and random draws.
 
-    Its samples may be PIL images, uint8 arrays and tensors, paths, or encoded bytes. A file is
-    loaded as ``ImageFolder`` loads it. Called on a list of images it gives their batch, and on one
-    image that image's result, so it can also be a dataset's ``transform``.
+    It takes PIL images, uint8 arrays and tensors, paths, and encoded bytes. A file is loaded as
+    ``ImageFolder`` loads it. On a list of images it returns their batch, and on one image that
+    image's result, so it can also be a dataset's ``transform``. As a ``collate_fn`` it also takes
+    ``(image, label)`` samples.
 
     Resizing, cropping, padding, flips, conversions and ``Normalize`` are native. If there is no
     other step, the images are decoded and transformed on all threads, straight into the batch.
 
     Args:
-        transform: Of v1 or v2. It is read anew for each call, so later changes to it count.
+        transform: A v1 or v2 transform. It is read at each call, so later changes to it count.
     """
 
     def __init__(self, transform: Callable[..., Any]) -> None:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, SupportsIndex
 
 from torch.utils.data import get_worker_info
 
@@ -28,7 +28,9 @@ _share: Share | None = None
 on_worker_start: list[Callable[[], None]] = []  # called before a worker's first batch is placed
 
 
-def configure(*, threads: int | None = None, memory_limit: int | None = None) -> None:
+def configure(
+    *, threads: SupportsIndex | None = None, memory_limit: SupportsIndex | None = None
+) -> None:
     """Sets the budgets of this process and of the workers that it starts later.
 
     An argument left at None keeps its value. With no arguments, both return to their defaults.

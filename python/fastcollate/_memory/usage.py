@@ -51,22 +51,21 @@ def add_update(update: CounterUpdate) -> None:
 
 
 def stats() -> Stats:
-    """Tells how buffers are being used.
+    """Returns a dict that tells how buffers are being used, and which slower paths were taken.
 
-    Returns:
-        A dict. These count fields of 64 KiB or more since the process began, including those that
-        its workers built, as of their last batch to arrive:
+    These count fields of 64 KiB or more since the process began. They include the fields that its
+    workers built, as of their last batch to arrive:
 
-        - ``reused``: written into a recycled buffer.
-        - ``allocated``: written into a new one.
-        - ``unkept``: of the new ones, those beyond the memory limit, freed after one use.
+    - ``reused``: written into a recycled buffer.
+    - ``allocated``: written into a new one.
+    - ``unkept``: of the new ones, those beyond the memory limit, freed after one use.
 
-        These describe what this process holds now, its workers' slabs included:
+    These describe what this process holds now, with the workers' slabs that it has mapped:
 
-        - ``buffers``, ``bytes_in_use`` and ``bytes_idle``.
-        - ``bytes_pinned``: the pinned blocks that our batches took, in use or cached by torch.
+    - ``buffers``, ``bytes_in_use`` and ``bytes_idle``.
+    - ``bytes_pinned``: the pinned blocks that our batches took, in use or cached by torch.
 
-        ``fallbacks`` maps each reason for taking a slower path to how often that happened.
+    ``fallbacks`` maps each reason for taking a slower path to how often that happened.
     """
     _core.forget_dead_workers()
     total = Counter(_core.mapping_stats())

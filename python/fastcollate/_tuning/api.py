@@ -3,7 +3,7 @@
 import math
 import numbers
 import time
-from typing import Any
+from typing import Any, SupportsIndex
 
 from torch.utils.data import DataLoader
 
@@ -25,19 +25,20 @@ def tune(
     loader: DataLoader[Any],
     *,
     seconds: float = 30,
-    memory_limit: int | None = None,
+    memory_limit: SupportsIndex | None = None,
     allow_threads: bool = False,
 ) -> Report:
-    """Finds the fastest workers for a loader, ours or torch's, and prints what it measured.
+    """Finds the fastest worker settings for a loader, and prints what it measured.
 
     It also times `optimize` and `stack`. The loader and the random state stay as they were.
 
     Args:
-        seconds: The most to spend.
-        memory_limit: The most bytes for batches in flight and workers. The default is half of the
+        loader: Torch's loader or ours.
+        seconds: The most time to spend.
+        memory_limit: The most bytes for workers and batches in flight. The default is half of the
             free memory, divided among the local ranks.
-        allow_threads: Try threads too, so the dataset must be thread-safe. A loader that uses
-            threads allows them already.
+        allow_threads: Try threads too, for which the dataset must be thread-safe. A loader that
+            uses threads allows them already.
 
     Returns:
         A report whose ``best`` is a dict of loader arguments.
@@ -54,7 +55,7 @@ def tune(
 def measure(
     loader: Any,
     seconds: float,
-    memory_limit: int | None,
+    memory_limit: SupportsIndex | None,
     allow_threads: bool,
     progress: bool = True,
 ) -> Report:

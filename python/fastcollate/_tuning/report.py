@@ -16,16 +16,16 @@ _WORTH_A_CHANGE = 1.1
 
 @dataclasses.dataclass(frozen=True)
 class Report:
-    """``str`` gives the table.
+    """What `tune` returns. Printing it gives the table.
 
     Attributes:
         best: The loader arguments to use.
-        trials: For each setting that was tried, its ``arguments``, ``seconds`` and
-            ``memory_bytes``. The seconds are an epoch's, or a batch's where ``batches`` is None.
-        batches: In an epoch, if that is known.
+        trials: For each setting that was tried, its ``arguments``, its estimated ``memory_bytes``
+            and its ``seconds``. Those are for an epoch, or for a batch if ``batches`` is None.
+        batches: The length of an epoch, if that is known.
         breakdown: Seconds of ``startup`` for each epoch, and of ``loading``, ``collate`` and
             ``transfer`` for each batch, with the best settings. They add up to that epoch.
-        notes: What the measurements suggest, and what was left untried.
+        notes: The bottleneck, any slower paths taken, and what failed or was left untried.
         advice: A line of code that made the loader faster, with its gain. None if none did.
     """
 

@@ -22,7 +22,7 @@ def _differs(value: object, default: object) -> bool:
     return type(value) is not type(default) if left_out else value != default
 
 
-class Rule:
+class Rule(routing.BaseRule):
     """Subclasses are frozen dataclasses."""
 
     def __repr__(self) -> str:

@@ -1,7 +1,7 @@
 """`Concat`."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import NamedTuple, SupportsIndex
 
 import numpy as np
 import torch
@@ -15,7 +15,13 @@ from .reading import Reading
 
 
 class Packed(NamedTuple):
-    """Sample i is ``data[offsets[i]:offsets[i + 1]]``, along the joined dimension."""
+    """What ``Concat(with_offsets=True)`` returns.
+
+    Attributes:
+        data: The joined samples.
+        offsets: int64. Along the joined dimension, sample ``i`` runs from ``offsets[i]`` up to
+            ``offsets[i + 1]``.
+    """
 
     data: torch.Tensor
     offsets: torch.Tensor
@@ -23,19 +29,20 @@ class Packed(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
 class Concat(ArrayRule):
-    """Joins the samples along one of their dimensions, as ``torch.cat`` does.
-
-    >>> Concat(with_offsets=True)([[1, 2], [], [3]])
-    Packed(data=tensor([1, 2, 3]), offsets=tensor([0, 2, 2, 3]))
+    """Joins tensors, ndarrays or lists of numbers along one dimension, as ``torch.cat`` does.
 
     Args:
-        with_offsets: Give a `Packed`, whose int64 offsets say where each sample starts and ends.
+        with_offsets: Return a `Packed`, which also says where each sample starts and ends.
         dim: The dimension to join along. The others must agree.
-        dtype: Cast to this. Lists otherwise get the dtype that ``torch.tensor`` would give them.
+        dtype: The dtype to cast to. Without it, lists get the dtype that ``torch.tensor`` gives.
+
+    Examples:
+        >>> Concat(with_offsets=True)([[1, 2], [], [3]])
+        Packed(data=tensor([1, 2, 3]), offsets=tensor([0, 2, 2, 3]))
     """
 
     with_offsets: bool = False
-    dim: int = 0
+    dim: SupportsIndex = 0
     dtype: torch.dtype | None = None
     _keeps_rows = False
 
@@ -44,15 +51,16 @@ class Concat(ArrayRule):
         dtype_argument(self.dtype)
 
     def _apply(self, column: Column, field: Field) -> torch.Tensor | Packed:
-        reading = Reading(column, field, self.dtype, empty_dim=self.dim)
+        dim = int(self.dim)
+        reading = Reading(column, field, self.dtype, empty_dim=dim)
         reading.refuse_uneven()
         rank = reading.shapes.shape[1]
-        if not -rank <= self.dim < rank:
-            got = f"samples of rank {rank}, which have no dim={self.dim}" if rank else "none"
+        if not -rank <= dim < rank:
+            got = f"samples of rank {rank}, which have no dim={dim}" if rank else "none"
             raise MismatchError(
                 f"{field.at(0)}: Concat needs a dimension to join along, got {got}."
             )
-        dim, dtype = self.dim % rank, self.dtype or reading.dtype
+        dim, dtype = dim % rank, self.dtype or reading.dtype
         joined = f"dimension {dim}" if dim else "the first dimension"
         reading.require_equal(
             [other for other in range(rank) if other != dim],

@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple, SupportsFloat, SupportsIndex
 
 import numpy as np
 import torch
@@ -14,7 +14,7 @@ from ..field import Field
 from .base import ArrayRule, dtype_argument
 from .reading import Reading
 
-Numbers = float | Sequence[float] | NDArray[np.number] | torch.Tensor
+Numbers = SupportsFloat | Sequence[SupportsFloat] | NDArray[Any] | torch.Tensor
 _RESULTS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _LOWEST_DIM = -64
 
@@ -55,11 +55,11 @@ class ConvertingRule(ArrayRule):
     """Subclasses declare these as their fields."""
 
     dtype: torch.dtype | None
-    permute: Sequence[int] | None
-    scale: float | None
+    permute: Sequence[SupportsIndex] | None
+    scale: SupportsFloat | None
     mean: Numbers | None
     std: Numbers | None
-    channel_dim: int
+    channel_dim: SupportsIndex
 
     def _check_conversion(self) -> None:
         dtype_argument(self.dtype)
@@ -101,7 +101,7 @@ class ConvertingRule(ArrayRule):
         rank = reading.shapes.shape[1]
         if self.permute is not None:
             reading.require_rank(len(self.permute), f"permute={self.permute}")
-        order, dtype = list(self.permute or range(rank)), self.dtype or reading.dtype
+        order, dtype = list(map(int, self.permute or range(rank))), self.dtype or reading.dtype
         if not self._normalizes:
             return Conversion(order, dtype, None, None)
         if reading.dtype.is_complex:
@@ -111,13 +111,13 @@ class ConvertingRule(ArrayRule):
         mean, std = self._statistics
         count = max(len(mean), len(std))
         dim = self._channels(reading.shapes[:, order], count, field) if count > 1 else 0
-        scale = 1.0 if self.scale is None else self.scale
+        scale = 1.0 if self.scale is None else float(self.scale)
         mean, std = mean * (count // len(mean)), std * (count // len(std))
         return Conversion(order, dtype, via, Normalization(scale, mean, std, dim))
 
     def _channels(self, shapes: NDArray[np.int64], count: int, field: Field) -> int:
         """The dimension that has `count` channels in every sample that has any element."""
-        dim, rank = self.channel_dim, shapes.shape[1]
+        dim, rank = int(self.channel_dim), shapes.shape[1]
         fits = (shapes == count) | (shapes == 0).any(axis=1, keepdims=True)
         if not (-rank <= dim < rank and fits[:, dim].all()):
             row = int(fits[:, dim].argmin()) if -rank <= dim < rank else 0
@@ -127,7 +127,8 @@ class ConvertingRule(ArrayRule):
                 f"is {tuple(shapes[row].tolist())}.\n"
                 f"The channel is dimension channel_dim={dim} of a sample, after permute."
             )
-        if isinstance(dim, _DefaultDim) and (shapes[:, 1:] == count).all(axis=0).any():
+        left_out = isinstance(self.channel_dim, _DefaultDim)
+        if left_out and (shapes[:, 1:] == count).all(axis=0).any():
             warnings.warn(
                 f"fastcollate: {field.at(0)} has the shape {tuple(shapes[0].tolist())}, in which "
                 f"several dimensions could be the {count} channels. Normalising along the first. "

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterable, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, SupportsFloat, SupportsIndex, cast
 
 import numpy as np
 import torch
@@ -22,9 +22,12 @@ _LOWEST_DIM = -64
 
 
 class Padded(NamedTuple):
-    """`mask` has the batch's dimension and the padded ones, and is True on real data.
+    """What ``Pad(with_mask=True)`` returns.
 
-    `lengths` is int64: a length for each sample, or a row of them in the order of `dims`.
+    Attributes:
+        data: The padded batch.
+        mask: True on real data. It has the batch's dimension and the padded ones.
+        lengths: int64. One length for each sample, or a row of them in the order of `dims`.
     """
 
     data: torch.Tensor
@@ -49,38 +52,42 @@ def _each(value: Any, count: int) -> tuple[Any, ...]:
 class Pad(ConvertingRule):
     """Pads tensors, ndarrays or lists of numbers to one shape, and stacks them.
 
-    >>> Pad(-1, side="left", multiple_of=4)([[1, 2, 3], [4]])
-    tensor([[-1,  1,  2,  3],
-            [-1, -1, -1,  4]])
-
     Args:
-        value: What to pad with. The dtype must hold it.
-        side: Where the padding goes: "right" or "left".
+        value: What to pad with. The dtype must be able to hold it. It is not normalised.
+        side: Where the padding goes.
         multiple_of: Round the padded sizes up to a multiple of this.
         length: Pad to this size instead of the largest sample's. A larger sample is an error.
-        dims: The sample's dimensions to pad; the others must agree. `multiple_of` and `length` may
-            then have an entry for each. With None, those two and the mask apply to the first
-            dimension, and without a mask any other dimension is padded to its largest size too.
-        dtype: Cast to this. Lists otherwise get the dtype that ``torch.tensor`` would give them.
-        with_mask: Give a `Padded`.
-        permute: As for `Stack`. `dims` counts after it.
-        scale: This, `mean`, `std` and `channel_dim` are as for `Stack`. They apply to the samples,
-            and the padding is `value` as it is.
+        dims: Which dimensions of a sample to pad, counted after `permute`. The others must agree,
+            and `multiple_of` and `length` may have an entry for each. With None, those two and the
+            mask apply to the first dimension. If there is no mask, any other ragged dimension is
+            then padded to its largest size too.
+        dtype: The dtype to cast to. Without it, lists get the dtype that ``torch.tensor`` gives.
+        with_mask: Return a `Padded`, which has a mask and the lengths too.
+        permute: As for `Stack`.
+        scale: As for `Stack`.
+        mean: As for `Stack`.
+        std: As for `Stack`.
+        channel_dim: As for `Stack`.
+
+    Examples:
+        >>> Pad(-1, side="left", multiple_of=4)([[1, 2, 3], [4]])
+        tensor([[-1,  1,  2,  3],
+                [-1, -1, -1,  4]])
     """
 
-    value: complex = 0
+    value: complex | SupportsFloat = 0
     _: dataclasses.KW_ONLY
     side: Literal["left", "right"] = "right"
-    multiple_of: int | Sequence[int] = 1
-    length: int | Sequence[int] | None = None
-    dims: int | Sequence[int] | None = None
+    multiple_of: SupportsIndex | Sequence[SupportsIndex] = 1
+    length: SupportsIndex | Sequence[SupportsIndex] | None = None
+    dims: SupportsIndex | Sequence[SupportsIndex] | None = None
     dtype: torch.dtype | None = None
     with_mask: bool = False
-    permute: Sequence[int] | None = None
-    scale: float | None = None
+    permute: Sequence[SupportsIndex] | None = None
+    scale: SupportsFloat | None = None
     mean: Numbers | None = None
     std: Numbers | None = None
-    channel_dim: int = FIRST_DIM
+    channel_dim: SupportsIndex = FIRST_DIM
     _fills: dict[torch.dtype, bytes] = dataclasses.field(
         default_factory=dict, init=False, compare=False
     )
@@ -111,6 +118,11 @@ class Pad(ConvertingRule):
                 )
 
     @property
+    def _number(self) -> complex:
+        """`value`, which ``__post_init__`` has made a Python number."""
+        return cast(complex, self.value)
+
+    @property
     def _stacks_equal_shapes(self) -> bool:
         return self == _PLAIN
 
@@ -134,7 +146,7 @@ class Pad(ConvertingRule):
         for row, inner in real.items():
             padding = torch.from_numpy(~inner).to(data.device)
             window = data[row][_window(inner.shape, box, left)]
-            window.copy_(torch.where(padding, window.new_full((), self.value), window))
+            window.copy_(torch.where(padding, window.new_full((), self._number), window))
         if not self.with_mask:
             return data
 
@@ -160,7 +172,7 @@ class Pad(ConvertingRule):
         if not isinstance(sources, list):
             normalization = normalization and _for_padded_channels(normalization, box)
             return sources.pad(field.target, dtype, order, normalization, box, fill, left)
-        data = sources[0].new_full((len(sources), *box), self.value, dtype=dtype)
+        data = sources[0].new_full((len(sources), *box), self._number, dtype=dtype)
         for row, tensor in enumerate(map(conversion.in_torch, sources)):
             data[row][_window(tensor.shape, box, left)] = tensor
         return data
@@ -169,16 +181,16 @@ class Pad(ConvertingRule):
         """Stands for an empty list where no sample shows the rank or the dtype."""
         rank = max(dim + 1 if dim >= 0 else -dim for dim in _each(self.dims or 0, 1))
         rank = len(self.permute or ()) or rank
-        whole = holds(torch.int64, self.value) and isinstance(self.value, int)
+        whole = holds(torch.int64, self._number) and isinstance(self._number, int)
         return torch.empty((0,) * rank, dtype=torch.int64 if whole else None, device="cpu")
 
     def _make_fill(self, dtype: torch.dtype, field: Field) -> bytes:
-        if not holds(dtype, self.value):
+        if not holds(dtype, self._number):
             raise RangeError(
-                f"{field.at(0)}: {dtype} cannot hold the fill value {self.value!r}.\n"
+                f"{field.at(0)}: {dtype} cannot hold the fill value {self._number!r}.\n"
                 "Pad with another value, or give Pad a dtype that holds it."
             )
-        value = self.value
+        value = self._number
         if not (dtype.is_floating_point or dtype.is_complex):
             value = int(value.real)
         with modes.unwatched():

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import SupportsFloat, SupportsIndex
 
 import torch
 
@@ -25,30 +26,32 @@ _FORMATS = {
 class Stack(ConvertingRule):
     """Stacks arrays, PIL images or lists of numbers, and converts them in the same copy.
 
-    With `scale`, `mean` or `std`, the result is ``(x * scale - mean) / std``. It is computed in
-    float32, or in float64 if the samples or the result are that, and then rounded as torch would.
-
-    >>> Stack(permute=(1, 0), scale=0.5, mean=(0, 1))([np.array([[2, 4], [6, 8], [4, 4]], "u1")])
-    tensor([[[1., 3., 2.],
-             [1., 3., 1.]]])
+    With `scale`, `mean` or `std`, the result is ``(x * scale - mean) / std``. The arithmetic is in
+    float32, or in float64 if the samples or the result are float64. Casts round as torch's do.
 
     Args:
-        dtype: Cast to this. By default, normalised integers get torch's default dtype.
-        permute: The new order of each sample's dimensions: (2, 0, 1) makes HWC into CHW.
-        scale: One number.
-        mean: One number, or one for each channel.
-        std: As `mean`.
-        channel_dim: The dimension of a sample that has the channels, counted after `permute`. If it
-            is left out and another dimension has as many entries, a warning says so.
+        dtype: The dtype to cast to. Without it, normalised integers get torch's default dtype, and
+            lists the dtype that ``torch.tensor`` gives.
+        permute: The new order of each sample's dimensions: (2, 0, 1) turns HWC into CHW.
+        scale: One number to multiply by.
+        mean: One number to subtract, or one for each channel, as a sequence, array or tensor.
+        std: One number to divide by, or one for each channel.
+        channel_dim: Which dimension of a sample has the channels, counted after `permute`: 1 for
+            (T, C, H, W) clips. By default the first, with a warning if another has the same size.
         memory_format: ``torch.channels_last`` or ``torch.channels_last_3d``.
+
+    Examples:
+        >>> Stack(permute=(1, 0), scale=0.5, mean=(0, 1))([np.uint8([[2, 4], [6, 8], [4, 4]])])
+        tensor([[[1., 3., 2.],
+                 [1., 3., 1.]]])
     """
 
     dtype: torch.dtype | None = None
-    permute: Sequence[int] | None = None
-    scale: float | None = None
+    permute: Sequence[SupportsIndex] | None = None
+    scale: SupportsFloat | None = None
     mean: Numbers | None = None
     std: Numbers | None = None
-    channel_dim: int = FIRST_DIM
+    channel_dim: SupportsIndex = FIRST_DIM
     memory_format: torch.memory_format | None = None
 
     def __post_init__(self) -> None:
