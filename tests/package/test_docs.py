@@ -4,6 +4,7 @@ import ast
 import doctest
 import importlib
 import inspect
+import logging
 import pickle
 import re
 import sys
@@ -35,10 +36,11 @@ def run(page):
 
 
 @pytest.mark.parametrize("page", list(filter(samples_of, PAGES)), ids=lambda page: page.name)
-def test_code_samples_pass_their_own_checks(page, tmp_path, monkeypatch):
+def test_code_samples_pass_their_own_checks(page, tmp_path, monkeypatch, caplog):
     if page.name == "images.md":
         original("torchvision")
     monkeypatch.chdir(tmp_path)
+    caplog.set_level(logging.NOTSET, "fastcollate")  # which undoes a page's change to the level
     assert "torch" in run(page)
 
 
@@ -66,11 +68,24 @@ def test_links_lead_somewhere(page):
         assert anchor in ["", *(re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings)]
 
 
-@pytest.mark.parametrize("name", sorted({*fastcollate.__all__} - {"CollateError", "DataLoader"}))
-def test_reference_has_each_name_with_its_arguments(name):
-    shown = re.findall(rf"`{name}\(.*?\)`", (ROOT / "docs/api.md").read_text("utf-8"))
-    arguments = inspect.signature(getattr(fastcollate, name)).parameters
-    assert any(all(argument in each for argument in arguments) for each in shown)
+def test_reference_has_each_public_name():
+    page = (ROOT / "docs/api.md").read_text("utf-8")
+    listed = re.findall(r"^::: fastcollate\.(\w+)$", page, re.MULTILINE)
+    assert sorted(listed) == sorted(fastcollate.__all__)
+
+
+@pytest.mark.parametrize("name", sorted({*fastcollate.__all__} - {"CollateError"}))
+def test_docstring_describes_each_argument(name):
+    public = getattr(fastcollate, name)
+    arguments = set(inspect.signature(public).parameters)
+    if name == "DataLoader":
+        arguments -= {"in_order", *inspect.signature(torch.utils.data.DataLoader).parameters}
+    assert arguments <= set(re.findall(r"^ +\**(\w+): ", public.__doc__, re.MULTILINE))
+
+
+def test_readme_lists_each_page():
+    listed = re.findall(r"^\| \[.*\]\(docs/(.*)\) \|", PAGES[0].read_text("utf-8"), re.MULTILINE)
+    assert sorted(listed) == [page.name for page in PAGES[1:]]
 
 
 def test_docstring_examples():
