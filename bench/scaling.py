@@ -4,7 +4,7 @@ import json
 import sys
 
 from fastcollate._bench import catalog, runner
-from fastcollate._bench.workload import OURS
+from fastcollate._bench.workload import OURS, Entry
 from fastcollate._cli import info
 from fastcollate._ranks import rank_cpus
 
@@ -19,8 +19,8 @@ def main() -> None:
     rows = []
     for name, contenders in CONTENDERS.items():
         for threads in (1 << power for power in range(rank_cpus().bit_length())):
-            results = runner.measure(workloads[name], contenders, 0.5, threads)
-            seconds = {contender: result.seconds for contender, result in results.items()}
+            results = runner.measure(workloads[name], list(map(Entry, contenders)), 0.5, threads)
+            seconds = {entry.contender: result.seconds for entry, result in results.items()}
             rows.append({"workload": name, "threads": threads, "seconds": seconds})
             print(rows[-1], file=sys.stderr)
     print(json.dumps({"machine": info.facts(), "scaling": rows}, indent=2))

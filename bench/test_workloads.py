@@ -2,7 +2,7 @@
 
 import pytest
 
-from fastcollate._bench import catalog
+from fastcollate._bench import allocators, catalog
 from fastcollate._bench.runner import Runner
 
 
@@ -17,19 +17,19 @@ class Clock:
 
 
 CASES = [
-    pytest.param(workload, contender, id=f"{workload.name}-{contender}")
+    pytest.param(workload, entry, id=f"{workload.name}-{entry}")
     for workload in catalog.workloads()
-    for contender in workload.contenders
+    for entry in workload.entries(allocators.available())
 ]
 
 
 @pytest.mark.timeout(900)
 @pytest.mark.benchmark(timer=Clock.read)
-@pytest.mark.parametrize(("workload", "contender"), CASES)
-def test_workload(benchmark, workload, contender):
+@pytest.mark.parametrize(("workload", "entry"), CASES)
+def test_workload(benchmark, workload, entry):
     workload = workload.fitted()
     benchmark.group = workload.title
-    with Runner(workload, contender) as runner:
+    with Runner(workload, entry) as runner:
         runner.warm_up()
 
         def one_round():

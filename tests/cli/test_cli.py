@@ -1,18 +1,14 @@
-import dataclasses
 import json
 import os
-import pickle
 import subprocess
 import sys
 
 import pytest
 
-from fastcollate import _core, _system
-from fastcollate._bench import catalog, runner
+from fastcollate import _core
+from fastcollate._bench import allocators, catalog
 from fastcollate._bench.workload import OURS
 from fastcollate._cli import main
-
-WORKLOADS = {workload.name: workload for workload in catalog.workloads()}
 
 
 def test_info(capsys):
@@ -37,7 +33,7 @@ def test_closed_output_ends_the_command_quietly():
 @pytest.mark.slow
 def test_bench_of_the_users_own_case(capsys):
     arguments = ["--shape", "3,64,64", "--dtype", "bfloat16", "--batch-size", "8", "--seconds", "0"]
-    assert main(["bench", "--json", *arguments]) == 0
+    assert main(["bench", "--json", "--no-tuned", *arguments]) == 0
     (result,) = json.loads(capsys.readouterr().out)["workloads"]
     assert result["batch_bytes"] == 8 * 3 * 64 * 64 * 2
     assert result["contenders"][OURS]["our_speedup"] == 1
@@ -47,10 +43,14 @@ def test_bench_of_the_users_own_case(capsys):
 @pytest.mark.slow
 def test_bench_prints_a_table(capsys):
     assert main(["bench", "tok*s", "--seconds", "0"]) == 0
-    heading, columns, *contenders = capsys.readouterr().out.strip().splitlines()
+    table, note = capsys.readouterr().out.strip().split("\n\n")
+    heading, columns, *contenders = table.splitlines()
     assert heading == "tokens: 32 x (512,) int64"
     assert "GB/s" in columns
-    assert [line.split()[0] for line in contenders] == [OURS, "default_collate"]
+    assert "goal" not in table
+    tuned = ["default_collate,"] * bool(allocators.available())
+    assert [line.split()[0] for line in contenders] == [OURS, "default_collate", *tuned]
+    assert all(name in note for name in ("huge pages", "tcmalloc", "jemalloc"))
 
 
 @pytest.mark.parametrize(
@@ -67,19 +67,11 @@ def test_bench_refuses_an_unknown_workload(capsys):
     assert "--list" in capsys.readouterr().err
 
 
-def test_workload_shrinks_to_the_free_memory(monkeypatch):
-    monkeypatch.setattr(_system, "available_memory", lambda: 1 << 30)
-    assert WORKLOADS["features"].fitted().batch_size == 256
-
-
-def test_failing_contender_is_reported():
-    broken = dataclasses.replace(WORKLOADS["tokens"], contenders={OURS: int})
-    with pytest.raises(runner.BenchmarkError, match="TypeError"):
-        runner.measure(broken, [OURS], 0)
-
-
-@pytest.mark.parametrize("name", WORKLOADS)
-def test_workload_can_be_sent_to_a_process_and_names_its_baselines(name):
-    workload = pickle.loads(pickle.dumps(WORKLOADS[name]))
-    baselines = {baseline for goal in workload.goals for baseline in goal.baselines}
-    assert baselines | {OURS} <= workload.contenders.keys()
+def test_bench_skips_a_workload_and_says_what_it_needs(capsys, monkeypatch):
+    monkeypatch.setattr(catalog, "_has", lambda need: False)
+    assert main(["bench", "job-graphs", "--json"]) == 0
+    output = capsys.readouterr()
+    assert "skipped job-graphs: needs torch_geometric" in output.err
+    results = json.loads(output.out)
+    assert results["workloads"] == []
+    assert results["skipped"] == {"job-graphs": "needs torch_geometric"}

@@ -1,7 +1,11 @@
-"""Every workload."""
+"""Every workload, and what keeps one from running on this machine."""
+
+import functools
+import importlib.util
 
 import torch
 
+from .. import _core
 from . import (
     datasets,
     epochs,
@@ -13,17 +17,19 @@ from . import (
     overheads,
     rules,
     stacking,
+    training,
     tuning,
 )
-from .workload import Workload
+from .workload import CUDA, JPEG_DECODER, Workload
 
 
-def workloads() -> list[Workload]:
-    """Those that this machine can run."""
+def all_workloads() -> list[Workload]:
+    """Including those that this machine cannot run."""
     modules = (
         jobs,
         library_jobs,
         images,
+        training,
         stacking,
         datasets,
         rules,
@@ -33,5 +39,30 @@ def workloads() -> list[Workload]:
         tuning,
         epochs,
     )
-    every = [workload for module in modules for workload in module.workloads()]
-    return [w for w in every if not w.needs_cuda or torch.cuda.is_available()]
+    return [workload for module in modules for workload in module.workloads()]
+
+
+@functools.cache
+def _has(need: str) -> bool:
+    if need == CUDA:
+        return torch.cuda.is_available()
+    if need == JPEG_DECODER:
+        return bool(_core.jpeg_decoder())
+    if need == "torchvision":
+        try:
+            importlib.import_module(need)
+        except (ImportError, RuntimeError):  # it does not load beside another build of torch
+            return False
+    return importlib.util.find_spec(need) is not None
+
+
+def obstacle(workload: Workload) -> str:
+    """Why this machine cannot run it, or an empty string."""
+    packages = {"PIL": "pillow", "skimage": "scikit-image"}
+    lacking = [packages.get(need, need) for need in workload.needs if not _has(need)]
+    return f"needs {' and '.join(lacking)}" if lacking else ""
+
+
+def workloads() -> list[Workload]:
+    """Those that this machine can run."""
+    return [workload for workload in all_workloads() if not obstacle(workload)]

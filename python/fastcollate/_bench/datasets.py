@@ -64,6 +64,7 @@ def _made(name: str, size: int, batches: int, workers: int, goals: tuple[Goal, .
         },
         goals,
         footprint=12 if workers else 4,
+        also_ours=("stack alone",),
     )
 
 
@@ -188,6 +189,7 @@ def workloads() -> list[Workload]:
             {OURS: _file_rows, "BatchDataset": in_place, DEFAULT: plain},
             (Goal(1.1, ("BatchDataset",)),),
             footprint=8,
+            also_ours=("BatchDataset",),
         ),
         Workload(
             "table",
@@ -212,5 +214,6 @@ def workloads() -> list[Workload]:
             partial(Made, (3, 64, 64), 4, wait=0.002),
             {OURS: partial(in_place, threads=8), "threads=1": in_place},
             (Goal(6, ("threads=1",)),),
+            also_ours=("threads=1",),
         ),
     ]

@@ -1,6 +1,6 @@
 """Whole shuffled epochs: our best set-up against torch's and each peer's."""
 
-import importlib.util
+import importlib
 import io
 import time
 from collections.abc import Callable
@@ -82,6 +82,7 @@ def _epochs(
     *,
     collate: Any = stock.default_collate,
     ratio: float | None = None,
+    needs: tuple[str, ...] = (),
 ) -> Workload:
     kind = getattr(make, "func", make)
     in_torch: dict[str, _Contender] = {
@@ -90,7 +91,10 @@ def _epochs(
     }
     if kind is Table:
         in_torch["torch, indexed by batch"] = _indexed_by_batch
-    others = peers.installed(has_columns=hasattr(kind, "columns"))
+    every = peers.by_package(has_columns=hasattr(kind, "columns"))
+    left_out = peers.missing(*every)
+    found = (ways for package, ways in every.items() if package not in dict(left_out))
+    others = {label: way for ways in found for label, way in ways.items()}
     goals = [Goal(0.95, tuple(in_torch))]
     if ratio:
         goals.append(Goal(ratio, (*in_torch, *others)))
@@ -104,6 +108,8 @@ def _epochs(
         tuple(goals),
         footprint=16,
         runs_ahead=tuple(others),
+        needs=needs,
+        left_out=left_out,
     )
 
 
@@ -124,7 +130,7 @@ def _behind_a_step(collate: Any, dataset: Resident) -> Trial:
 def workloads() -> list[Workload]:
     image_bytes = nbytes(IMAGE, torch.float32)
     images = partial(Resident, torch.float32, 20)
-    every = [
+    return [
         _epochs(
             "images",
             f"{{n}} x {IMAGE} float32, resident",
@@ -169,8 +175,13 @@ def workloads() -> list[Workload]:
             {OURS: partial(_behind_a_step, stack), DEFAULT: partial(_behind_a_step, None)},
             footprint=12,
         ),
+        _epochs(
+            "jpeg",
+            "{n} JPEGs of 500 x 375, decoded and resized",
+            64,
+            nbytes(IMAGE, torch.uint8),
+            _Jpegs,
+            partial(_stock, 2, stack),
+            needs=("PIL",),
+        ),
     ]
-    if importlib.util.find_spec("PIL"):
-        title, ours = "{n} JPEGs of 500 x 375, decoded and resized", partial(_stock, 2, stack)
-        every.append(_epochs("jpeg", title, 64, nbytes(IMAGE, torch.uint8), _Jpegs, ours))
-    return every

@@ -1,9 +1,10 @@
 """Image jobs, against torch with two persistent workers. They need torchvision and scikit-image."""
 
-import importlib.util
+import ctypes.util
+import dataclasses
 import tarfile
 import tempfile
-from functools import partial
+from functools import cache, partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -12,14 +13,15 @@ import numpy as np
 import torch
 from torch.utils.data import BatchSampler, Dataset, RandomSampler
 
-from .. import _core
 from .._collate.api import Collate
 from .._datasets.array import ArrayDataset
 from .._images import sources
 from .._images.transform import Transform
+from . import peers
 from .jobs import as_it_is, optimized, shuffled
-from .workload import OURS, Goal, Trial, Workload, epoch
+from .workload import JPEG_DECODER, OURS, Goal, Trial, Workload, epoch
 
+NEEDS = "torchvision", "skimage"
 _STOCK, _NO_WORKERS = "torch, 2 workers", "fastcollate, no workers"
 _MEAN, _STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _PHOTOS = "astronaut", "chelsea", "coffee", "immunohistochemistry", "rocket"
@@ -69,7 +71,7 @@ def _folder(version: str, name: str, batch_size: int) -> tuple[Any, int]:
     return dataset, batch_size
 
 
-def _cifar(batch_size: int) -> tuple[Any, int]:
+def cifar(batch_size: int) -> tuple[Any, int]:
     dataset = object.__new__(import_module("torchvision.datasets").CIFAR10)  # with no download
     planes = np.stack(_photos(512, ((32, 32),))).transpose(0, 3, 1, 2)
     dataset.data = np.ascontiguousarray(np.tile(planes, (48, 1, 1, 1))).transpose(0, 2, 3, 1)
@@ -164,20 +166,18 @@ def _spdl(job: tuple[Any, int]) -> Trial:
     return epoch(pipeline, len(sampler), has_workers=True)
 
 
-def _has_libraries() -> bool:
-    try:
-        return all(map(import_module, ("torchvision", "skimage.data")))
-    except (ImportError, RuntimeError):  # torchvision does not load beside another build of torch
-        return False
+@cache
+def _has_ffmpeg() -> bool:
+    return ctypes.util.find_library("avcodec") is not None
 
 
 def _workload(
     name: str, text: str, data: Any, ratio: float, ours: Any = _ours, **others: Any
 ) -> Workload:
-    size, side = (512, 32) if data is _cifar else (64, 224)
+    size, side = (512, 32) if data is cifar else (64, 224)
     contenders = {OURS: partial(ours, 2), _NO_WORKERS: partial(ours, 0), _STOCK: _stock, **others}
-    peers = tuple(each for each in others if not each.endswith("(the limit)"))
-    goals = Goal(ratio, (_STOCK,)), *[Goal(1.5, peers)] * bool(peers)
+    rivals = tuple(each for each in others if not each.endswith("(the limit)"))
+    goals = Goal(ratio, (_STOCK,)), *[Goal(1.5, rivals)] * bool(rivals)
     return Workload(
         f"image-{name}",
         f"{text}, batch {{n}}",
@@ -187,24 +187,26 @@ def _workload(
         contenders,
         goals,
         12,
-        runs_ahead=peers,
+        runs_ahead=rivals,
+        needs=NEEDS,
     )
 
 
 def workloads() -> list[Workload]:
-    if not (importlib.util.find_spec("skimage") and _has_libraries()):
-        return []
-    peers = {"turboloader": ("TurboLoader", _turboloader), "spdl": ("SPDL", _spdl)}
-    others = dict(way for package, way in peers.items() if importlib.util.find_spec(package))
+    left_out = peers.missing("turboloader", "spdl")
+    if "spdl" not in dict(left_out) and not _has_ffmpeg():
+        left_out += (("spdl", "needs FFmpeg's libraries"),)
+    ways = {"turboloader": ("TurboLoader", _turboloader), "spdl": ("SPDL", _spdl)}
+    others = dict(way for package, way in ways.items() if package not in dict(left_out))
     others["decoding the crops (the limit)"] = _decoding
     train, v2 = (partial(_folder, version, "train") for version in ("v1", "v2"))
     job = "JPEGs of 500 x 375: random resized crop to 224, flip, normalise"
     with_turbo = [
-        _workload("train", job, train, 3.5, **others),
+        dataclasses.replace(_workload("train", job, train, 3.5, **others), left_out=left_out),
         _workload("train-v2", "the same with v2 transforms on tensors", v2, 3.5),
     ]
     return [
-        *with_turbo * bool(_core.jpeg_decoder()),
+        *(dataclasses.replace(each, needs=(*NEEDS, JPEG_DECODER)) for each in with_turbo),
         _workload("train-pillow", f"{job}, decoded by Pillow", train, 2.2, _with_pillow),
         _workload(
             "validation",
@@ -213,5 +215,5 @@ def workloads() -> list[Workload]:
             2,
         ),
         _workload("memmap", "the training transform on decoded frames in a memmap", _frames, 6),
-        _workload("cifar", "CIFAR: padded random crop, flip, normalise", _cifar, 12),
+        _workload("cifar", "CIFAR: padded random crop, flip, normalise", cifar, 12),
     ]

@@ -75,11 +75,13 @@ def by_hand(loader: Loader) -> Trial:
     return as_it_is(shuffled(_Batched(loader.dataset), loader.batch_size, collate_fn=dict))
 
 
-class _Series(Dataset[Any]):
-    PAST, FUTURE, STEPS = 96, 24, 300
+class Series(Dataset[Any]):
+    """Windows sliced one at a time from `count` series, as a forecaster's dataset does."""
+
+    PAST, FUTURE, STEPS, CHANNELS = 96, 24, 300, 7
 
     def __init__(self, count: int) -> None:
-        self.block = np.random.default_rng(0).random((count, self.STEPS, 7), np.float32)
+        self.block = np.random.default_rng(0).random((count, self.STEPS, self.CHANNELS), np.float32)
         self.series = list(self.block)
         self.each = self.STEPS - self.PAST - self.FUTURE + 1
 
@@ -102,12 +104,17 @@ class _Series(Dataset[Any]):
 
 
 def _series(count: int, batch_size: int) -> Loader:
-    return shuffled(_Series(count), batch_size)
+    return shuffled(Series(count), batch_size)
 
 
-def _windows(loader: Any) -> Trial:
-    windows = {"past": range(-_Series.PAST, 0), "future": range(_Series.FUTURE)}
-    return over(WindowDataset(loader.dataset.series, windows), loader)
+def window_loader(loader: Any) -> Loader:
+    """The batches of a loader over `Series`, from a `WindowDataset`."""
+    windows = {"past": range(-Series.PAST, 0), "future": range(Series.FUTURE)}
+    return optimize(shuffled(WindowDataset(loader.dataset.series, windows), loader.batch_size))
+
+
+def _windows(loader: Loader) -> Trial:
+    return as_it_is(window_loader(loader))
 
 
 class _Tokens(Dataset[Any]):

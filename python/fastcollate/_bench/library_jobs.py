@@ -1,6 +1,6 @@
 """As `jobs`, for those that need another library. Each joins in where that is installed."""
 
-import importlib.util
+import dataclasses
 from functools import partial
 from importlib import import_module
 from typing import Any
@@ -48,7 +48,7 @@ def _flattening(batch_size: int) -> Loader:
     return shuffled(_token_table(4), batch_size, collate_fn=collator)
 
 
-def _graphs(in_memory: bool, batch_size: int) -> Loader:
+def graph_loader(in_memory: bool, batch_size: int) -> Loader:
     pyg = import_module("torch_geometric")
     graphs: Any = [
         pyg.data.Data(
@@ -145,7 +145,7 @@ def workloads() -> list[Workload]:
                 f"optimize, an InMemoryDataset of {graphs}",
                 128,
                 2500,
-                partial(_graphs, True),
+                partial(graph_loader, True),
                 15,
             ),
             one_line(
@@ -153,7 +153,7 @@ def workloads() -> list[Workload]:
                 f"optimize, a list of {graphs}",
                 128,
                 2500,
-                partial(_graphs, False),
+                partial(graph_loader, False),
                 1,
             ),
         ],
@@ -181,8 +181,7 @@ def workloads() -> list[Workload]:
         ],
     }
     return [
-        workload
+        dataclasses.replace(workload, needs=names)
         for names, listed in by_libraries.items()
-        if all(map(importlib.util.find_spec, names))
         for workload in listed
     ]

@@ -12,7 +12,7 @@ from .._dataloader import DataLoader
 from .._tuning.reading import read
 from .datasets import FEATURE_BYTES, FEATURES, Made
 from .stacking import IMAGE, Resident
-from .workload import OURS, START_METHOD, TORCH, Goal, Trial, Workload, epoch, nbytes, tensors
+from .workload import CUDA, OURS, START_METHOD, TORCH, Goal, Trial, Workload, epoch, nbytes, tensors
 
 _VOLUMES = (4, 512, 512), (3, 1024, 1024)
 _TUPLES, _ITEMS = 2_000_000, 100_000
@@ -173,6 +173,7 @@ def _state(workers: int) -> Workload:
             stateless: partial(_saving, stock.DataLoader, workers),
         },
         (Goal(0.98, (stateless,)),),
+        also_ours=(stateless,),
     )
 
 
@@ -215,6 +216,6 @@ def workloads() -> list[Workload]:
             partial(Resident, torch.float32, 20),
             _against_torch(_to_device, {"device": "cuda"}, **pinned),
             footprint=20,
-            needs_cuda=True,
+            needs=(CUDA,),
         ),
     ]

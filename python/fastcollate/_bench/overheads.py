@@ -1,7 +1,6 @@
 """Workloads that hold a feature against the same job without it: wrapping, casting, subclasses."""
 
 import importlib
-import importlib.util
 import itertools
 from collections.abc import Callable
 from functools import partial
@@ -66,7 +65,14 @@ def _wrapped(
     }
     title = f"BatchDataset over {{n}} {what}"
     return Workload(
-        f"wrapped-{name}", title, size, sample_bytes, data, contenders, (Goal(0.95, (_PLAIN,)),)
+        f"wrapped-{name}",
+        title,
+        size,
+        sample_bytes,
+        data,
+        contenders,
+        (Goal(0.95, (_PLAIN,)),),
+        also_ours=(_PLAIN,),
     )
 
 
@@ -111,6 +117,7 @@ def _cast(name: str, row_bytes: int, count: int) -> Workload:
         contenders,
         (Goal(0.77, (_WRITING,)),),
         resident_bytes=_SOURCE_BYTES,
+        also_ours=(_WRITING,),
     )
 
 
@@ -128,6 +135,8 @@ def _subclass(module: str, name: str) -> Workload:
         partial(tensors, _SUBCLASS_SHAPE, torch.float32),
         {OURS: partial(_as_subclass, module, name), "plain tensors": partial(call, stack)},
         (Goal(0.77, ("plain tensors",)),),
+        needs=(module.partition(".")[0],),
+        also_ours=("plain tensors",),
     )
 
 
@@ -152,9 +161,5 @@ def workloads() -> list[Workload]:
         _cast("128B", 128, 1 << 17),
         _cast("3kB", 3072, 4096),
         _cast("150kB", 150_528, 256),
-        *(
-            _subclass(*kind)
-            for kind in kinds
-            if importlib.util.find_spec(kind[0].partition(".")[0])
-        ),
+        *(_subclass(*kind) for kind in kinds),
     ]

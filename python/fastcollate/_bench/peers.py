@@ -132,7 +132,13 @@ def _tensordict(workers: int, case: Case) -> Trial:
     return case.trial(loader)
 
 
-def installed(*, has_columns: bool) -> dict[str, Callable[[Case], Trial]]:
+def missing(*packages: str) -> tuple[tuple[str, str], ...]:
+    """Those that are not installed, for `Workload.left_out`."""
+    return tuple((name, "not installed") for name in packages if not importlib.util.find_spec(name))
+
+
+def by_package(*, has_columns: bool) -> dict[str, dict[str, Callable[[Case], Trial]]]:
+    """Each library's set-ups, whether it is installed or not."""
     every: dict[str, dict[str, Callable[[Case], Trial]]] = {
         "spdl": {"SPDL, threads": _spdl_threads, "SPDL, subprocess with arena": _spdl_arena},
         "torchdata": {"torchdata nodes, threads": _nodes},
@@ -146,5 +152,4 @@ def installed(*, has_columns: bool) -> dict[str, Callable[[Case], Trial]]:
             "tensordict": partial(_tensordict, 0),
             "tensordict, 2 workers": partial(_tensordict, WIDTH),
         }
-    found = (ways for package, ways in every.items() if importlib.util.find_spec(package))
-    return {name: way for ways in found for name, way in ways.items()}
+    return every

@@ -1,66 +1,144 @@
 """Turns measurements into the JSON and the table of ``fastcollate bench``."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from .._progress import aligned, duration
+from . import allocators
+from .allocators import DEFAULT_ALLOCATOR
 from .runner import Measurement
-from .workload import OURS, Workload
+from .workload import OURS, Entry, Goal, Workload
 
-METRICS = {
-    "peak_bytes": "peak memory",
-    "idle_bytes": "idle memory, allowing one batch",
-    "setup_seconds": "time to search",
-}
+LEAST_GAIN = 1.05  # below this, a job counts as no longer gaining
+_LARGEST_RATIO = 100  # past this, two contenders do different work, and only their times inform
+
+Result = Mapping[str, Any]
 
 
-def summarize(workload: Workload, results: Mapping[str, Measurement]) -> dict[str, Any]:
-    ours = results[OURS]
-    goals = []
-    for goal in workload.goals:
-        best = min(goal.baselines, key=lambda name: getattr(results[name], goal.metric))
-        allowance = workload.batch_bytes if goal.metric == "idle_bytes" else 0
-        ratio = (getattr(results[best], goal.metric) + allowance) / (
-            getattr(ours, goal.metric) or 1
-        )
-        goals.append({"against": best, "metric": goal.metric, "goal": goal.ratio, "ratio": ratio})
+def ratio(value: float) -> str:
+    if value > _LARGEST_RATIO:
+        return f">{_LARGEST_RATIO}x"
+    return f"{value:.2f}x" if value < 10 else f"{value:.0f}x"
+
+
+def step_limit(theirs: float, ours: float, *, overlapped: bool) -> float:
+    """The seconds of a training step above which we gain less than `LEAST_GAIN`.
+
+    `theirs` and `ours` are the seconds to load a batch. An iteration takes the longer of the step
+    and the loading where they overlap, and otherwise their sum.
+    """
+    if theirs <= LEAST_GAIN * ours:
+        return 0
+    return theirs / LEAST_GAIN if overlapped else (theirs - LEAST_GAIN * ours) / (LEAST_GAIN - 1)
+
+
+def _contender(
+    workload: Workload, name: str, results: Mapping[Entry, Measurement]
+) -> dict[str, Any]:
+    """Under the default allocator, and under the fastest, of which the default may be one."""
+
+    def figures(result: Measurement, ours: float) -> dict[str, Any]:
+        values = result._asdict()
+        losses = values.pop("losses")
+        return values | {
+            "last_loss": losses[-1] if losses else None,
+            "gb_per_second": workload.batch_bytes / result.seconds / 1e9,
+            "our_speedup": result.seconds / ours,
+        }
+
+    our_best = min(each.seconds for entry, each in results.items() if entry.contender == OURS)
+    tried = {
+        entry.allocator: figures(each, our_best)
+        for entry, each in results.items()
+        if entry.contender == name
+    }
+    best = min(tried, key=lambda allocator: tried[allocator]["seconds"])
+    return figures(results[Entry(name)], results[Entry(OURS)].seconds) | {
+        "tuned": {"allocator": best, **tried[best]} if len(tried) > 1 else None,
+        "allocators": {key: each for key, each in tried.items() if key != DEFAULT_ALLOCATOR},
+    }
+
+
+def _goal(workload: Workload, goal: Goal, contenders: Mapping[str, Result]) -> dict[str, Any]:
+    allowance = workload.batch_bytes if goal.metric == "idle_bytes" else 0
+
+    def against(results: Mapping[str, Result]) -> tuple[str, float]:
+        best = min(goal.baselines, key=lambda name: results[name][goal.metric])
+        return best, (results[best][goal.metric] + allowance) / (results[OURS][goal.metric] or 1)
+
+    best, gain = against(contenders)
+    tuned, tuned_gain = against({name: each["tuned"] or each for name, each in contenders.items()})
+    return {
+        "against": best,
+        "metric": goal.metric,
+        "goal": goal.ratio,
+        "ratio": gain,
+        "tuned_against": tuned,
+        "tuned_ratio": tuned_gain,
+    }
+
+
+def summarize(workload: Workload, results: Mapping[Entry, Measurement]) -> dict[str, Any]:
+    contenders = {name: _contender(workload, name, results) for name in workload.contenders}
     return {
         "name": workload.name,
         "title": workload.title,
         "batch_size": workload.batch_size,
         "batch_bytes": workload.batch_bytes,
-        "contenders": {
-            name: {
-                **result._asdict(),
-                "gb_per_second": workload.batch_bytes / result.seconds / 1e9,
-                "our_speedup": result.seconds / ours.seconds,
-            }
-            for name, result in results.items()
-        },
-        "goals": goals,
+        "contenders": contenders,
+        "goals": [_goal(workload, goal, contenders) for goal in workload.goals],
+        "left_out": dict(workload.left_out),
     }
 
 
+def allocator_facts(used: Sequence[str]) -> dict[str, Any]:
+    return {
+        "used": {name: allocators.environment(name) for name in used},
+        "missing": allocators.missing(),
+    }
+
+
+def allocator_note(facts: Mapping[str, Any]) -> str:
+    """Says what "tuned" stands for, from `allocator_facts`."""
+    note = "No tuned baselines."
+    if facts["used"]:
+        note = f"Tuned is the fastest of these allocators: default, {', '.join(facts['used'])}."
+    lacking = ", ".join(f"{name} ({reason})" for name, reason in facts["missing"].items())
+    return f"{note} Not available: {lacking}." if lacking else note
+
+
+def _cells(name: str, result: Result, *, searches: bool) -> dict[str, str]:
+    cells = {
+        "per batch": duration(result["seconds"]),
+        "spread": f"{result['spread']:.0%}",
+        "GB/s": f"{result['gb_per_second']:.1f}",
+        "faults": f"{result['page_faults']:.0f}",
+        "peak MB": f"{result['peak_bytes'] / 1e6:.0f}",
+    }
+    if result["idle_bytes"]:
+        cells["idle MB"] = f"{result['idle_bytes'] / 1e6:.0f}"
+    if searches:
+        cells["search"] = duration(result["setup_seconds"])
+    if result["waiting_share"] is not None:
+        cells["whole run"] = duration(result["seconds"] * result["batches"])
+        cells["waiting"] = f"{result['waiting_share']:.0%}"
+    return cells | ({} if name == OURS else {"our gain": ratio(result["our_speedup"])})
+
+
 def table(summary: Mapping[str, Any]) -> str:
-    goals = {g["against"]: g for g in summary["goals"] if g["metric"] == "seconds"}
-    rows = [["", "per batch", "spread", "GB/s", "faults", "peak MB", "our gain", "goal"]]
+    searches = any(goal["metric"] == "setup_seconds" for goal in summary["goals"])
+    rows = {}
     for name, result in summary["contenders"].items():
-        rows.append(
-            [
-                name,
-                duration(result["seconds"]),
-                f"{result['spread']:.0%}",
-                f"{result['gb_per_second']:.1f}",
-                f"{result['page_faults']:.0f}",
-                f"{result['peak_bytes'] / 1e6:.0f}",
-                "" if name == OURS else f"{result['our_speedup']:.2f}x",
-                f"{goals[name]['goal']:g}x" if name in goals else "",
-            ]
-        )
+        rows[name] = _cells(name, result, searches=searches)
+        if tuned := result["tuned"]:
+            label = f"{name}, tuned ({tuned['allocator']})"
+            rows[label] = _cells(name, tuned, searches=searches)
+    present = dict.fromkeys(column for cells in rows.values() for column in cells)
+    columns = sorted(present, key=lambda column: column == "our gain")
+    body = ([name, *(cells.get(column, "") for column in columns)] for name, cells in rows.items())
+    lines = list(aligned([["", *columns], *body]))
+    if summary["contenders"][OURS]["last_loss"] is not None:
+        lines.append("the losses are identical at every step")
+    lines += (f"skipped {name}: {reason}" for name, reason in summary["left_out"].items())
     heading = f"{summary['name']}: {summary['title']}"
-    others = [
-        f"{METRICS[g['metric']]}: {g['ratio']:.2f}x less than {g['against']} (goal {g['goal']:g}x)"
-        for g in summary["goals"]
-        if g["metric"] != "seconds"
-    ]
-    return "\n".join([heading, *(f"  {line}" for line in (*aligned(rows), *others)), ""])
+    return "\n".join([heading, *(f"  {line}" for line in lines), ""])

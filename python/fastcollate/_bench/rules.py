@@ -1,6 +1,6 @@
 """Workloads for padding and conversion."""
 
-import importlib.util
+import importlib
 from functools import partial
 from typing import Any
 
@@ -63,7 +63,8 @@ def workloads() -> list[Workload]:
     padding = {OURS: partial(call, pad), "pad_sequence": partial(call, in_torch)}
     goals = (Goal(4, ("pad_sequence",)),)
     rule = Stack(permute=(2, 0, 1), scale=1 / 255, mean=MEAN, std=STD)
-    every = [
+    lists: dict[str, Any] = {OURS: partial(bare_call, pad), _HUGGING_FACE: _hugging_face}
+    return [
         Workload(
             "pad-audio", "{n} x (200 to 3000, 80) float32", 128, 960_000, audio, padding, goals
         ),
@@ -81,13 +82,14 @@ def workloads() -> list[Workload]:
             },
             (Goal(8, (_PER_SAMPLE,)), Goal(3, (_PER_BATCH,))),
         ),
+        Workload(
+            "pad-lists",
+            "{n} dicts of token lists",
+            64,
+            8192,
+            _token_lists,
+            lists,
+            (Goal(10, (_HUGGING_FACE,)),),
+            needs=("transformers",),
+        ),
     ]
-    if importlib.util.find_spec("transformers"):
-        contenders: dict[str, Any] = {OURS: partial(bare_call, pad), _HUGGING_FACE: _hugging_face}
-        goals = (Goal(10, (_HUGGING_FACE,)),)
-        every.append(
-            Workload(
-                "pad-lists", "{n} dicts of token lists", 64, 8192, _token_lists, contenders, goals
-            )
-        )
-    return every

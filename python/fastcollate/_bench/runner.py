@@ -3,24 +3,27 @@
 import contextlib
 import multiprocessing
 import os
+import pickle
 import signal
 import statistics
 import time
 import traceback
 import warnings
 from collections.abc import Sequence
+from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
 import torch
 
 from .._memory import settings
-from . import resources
-from .workload import Trial, Workload
+from . import allocators, processes, resources
+from .workload import Entry, Training, Trial, Workload
 
 _ROUND_SECONDS = 0.05  # a round repeats a short step for this long
 _WARM_UP_SECONDS = 0.2
 _COLD_SECONDS = 4  # a contender that has waited this long for its turn warms up again
+_LONG_ROUND_SECONDS = 1  # unless its round is so long that a cold start is little of it
 _LEAST_ROUNDS = 3
 _SETTLE_SECONDS = 0.02  # for the threads of the contender before to stop spinning
 
@@ -36,6 +39,10 @@ class Measurement(NamedTuple):
     peak_bytes: int  # beyond the samples
     setup_seconds: float  # before the first batch was asked for
     idle_bytes: int  # beyond the samples, after the workload's pause; 0 if it has none
+    batches: int  # in a round
+    has_workers: bool
+    waiting_share: float | None = None  # of a training run, the median of the rounds
+    losses: tuple[float, ...] = ()  # of a training run, at each step
 
 
 def _time(trial: Trial, repeats: int) -> float:
@@ -53,7 +60,7 @@ def _time(trial: Trial, repeats: int) -> float:
     return total / repeats / trial.batches
 
 
-def _serve(pipe: Connection, workload: Workload, contender: str, threads: int | None) -> None:
+def _serve(workload: Workload, entry: Entry, threads: int | None, pipe: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent stops us
     warnings.filterwarnings("ignore", "This DataLoader will create")
     warnings.filterwarnings("ignore", "fastcollate: starting workers")
@@ -65,7 +72,7 @@ def _serve(pipe: Connection, workload: Workload, contender: str, threads: int | 
         pipe.send(None)
         pipe.recv()  # the parent has noted the memory that the data takes
         start = time.perf_counter()
-        trial = workload.contenders[contender](data)
+        trial = workload.contenders[entry.contender](data)
         setup = time.perf_counter() - start
         deadline = time.perf_counter() + _WARM_UP_SECONDS
         seconds = _time(trial, 1)
@@ -75,54 +82,51 @@ def _serve(pipe: Connection, workload: Workload, contender: str, threads: int | 
         pipe.send((repeats * trial.batches, trial.has_workers, setup))
         rested = time.perf_counter() + _COLD_SECONDS
         while pipe.recv():
-            if time.perf_counter() > rested and seconds * trial.batches < _COLD_SECONDS:
+            if time.perf_counter() > rested and seconds * trial.batches < _LONG_ROUND_SECONDS:
                 _time(trial, 1)
-            pipe.send(_time(trial, repeats))
+            pipe.send((_time(trial, repeats), trial.training() if trial.training else None))
             rested = time.perf_counter() + _COLD_SECONDS
     except (EOFError, BrokenPipeError):
         pass
     except Exception:
-        pipe.send(
-            BenchmarkError(f"{contender} failed on {workload.name}:\n{traceback.format_exc()}")
-        )
-
-
-def _context() -> Any:
-    if "forkserver" not in multiprocessing.get_all_start_methods():
-        return multiprocessing.get_context("spawn")
-    # The server has only imported torch, so its children are fresh, and start at once.
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([f"{__package__}.catalog"])
-    return context
+        pipe.send(BenchmarkError(f"{entry} failed on {workload.name}:\n{traceback.format_exc()}"))
 
 
 class Runner:
     """A contender with its data. Use it as a context manager."""
 
-    def __init__(self, workload: Workload, contender: str, threads: int | None = None) -> None:
-        context = _context()
-        self._name = f"{contender} on {workload.name}"
-        self._pipe, self._far_end = context.Pipe()
-        arguments = self._far_end, workload, contender, threads
-        self._process = context.Process(target=_serve, args=arguments)
+    def __init__(self, workload: Workload, entry: Entry, threads: int | None = None) -> None:
+        self._name, self._allocator = f"{entry} on {workload.name}", entry.allocator
+        self._target = pickle.dumps(partial(_serve, workload, entry, threads))
+        self._has_data = False
         self._rounds: list[float] = []
+        self._trainings: list[Training] = []
         self._has_other_goal = any(goal.metric != "seconds" for goal in workload.goals)
         self._peak = 0
         self._idle_seconds = workload.idle_seconds
 
     def __enter__(self) -> "Runner":
-        self._process.start()
-        self._far_end.close()
-        try:
-            self._pid: int = self._process.pid
-            self._answer()
-        except BaseException as error:
-            self.__exit__(type(error))
-            raise
+        self._launcher = processes.launcher(self._allocator)
+        self._pipe, far_end = multiprocessing.Pipe()
+        with far_end:
+            try:
+                self._pid = self._launcher.start(self._target, far_end)
+            except (EOFError, ConnectionError):
+                self._pipe.close()
+                raise BenchmarkError(f"{self._name} could not start; --no-tuned may help") from None
         return self
+
+    def wait_for_data(self) -> None:
+        """Returns once the process has made its data, and is idle."""
+        if not self._has_data:
+            self._answer()
+            self._has_data = True
+            if not allocators.is_loaded(self._allocator, self._pid):
+                raise BenchmarkError(f"{self._allocator} did not load; --no-tuned does without it")
 
     def warm_up(self) -> None:
         """Comes before the first round."""
+        self.wait_for_data()
         resources.reset_peak_resident(self._pid)
         self._resident = resources.peak_resident(self._pid)
         self._proportional = self._memory()
@@ -142,18 +146,16 @@ class Runner:
         family = resources.family(self._pid)
         if failure is None:
             self._pipe.send(False)
-            self._process.join(10)
-        self._process.kill()
+        self._launcher.stop(self._pid, 10 if failure is None else 0)
         for pid in family[1:]:  # a worker that is left would slow the next contender down
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGKILL)
-        self._process.join()
         self._pipe.close()
 
     def _answer(self) -> Any:
         try:
             answer = self._pipe.recv()
-        except EOFError:
+        except (EOFError, ConnectionResetError):
             raise BenchmarkError(f"{self._name} died, perhaps for lack of memory") from None
         if isinstance(answer, BenchmarkError):
             raise answer
@@ -165,7 +167,10 @@ class Runner:
 
     def round(self) -> float:
         """Seconds per batch, over one more round."""
-        self._rounds.append(self._ask())
+        seconds, training = self._ask()
+        self._rounds.append(seconds)
+        if training:
+            self._trainings.append(training)
         return self._rounds[-1]
 
     def summary(self) -> Measurement:
@@ -183,15 +188,39 @@ class Runner:
         spread = (high - low) / median
         time.sleep(self._idle_seconds)
         idle = max(0, self._memory() - self._proportional) if self._idle_seconds else 0
-        return Measurement(median, spread, faults / batches, max(peak, 0), self._setup, idle)
+        result = Measurement(
+            median,
+            spread,
+            faults / batches,
+            max(peak, 0),
+            self._setup,
+            idle,
+            self._batches,
+            self._has_workers,
+        )
+        if not self._trainings:
+            return result
+        shares, losses = zip(*self._trainings, strict=True)
+        if len(set(losses)) > 1:
+            raise BenchmarkError(f"the losses of {self._name} differ from one run to the next")
+        return result._replace(waiting_share=statistics.median(shares), losses=losses[0])
 
 
 def measure(
-    workload: Workload, contenders: Sequence[str], seconds: float, threads: int | None = None
-) -> dict[str, Measurement]:
-    """The contenders take turns, for about `seconds` each and at least three rounds."""
+    workload: Workload, entries: Sequence[Entry], seconds: float, threads: int | None = None
+) -> dict[Entry, Measurement]:
+    """The entries take turns, for about `seconds` each and at least three rounds."""
+    for entry in entries:
+        processes.launcher(entry.allocator)  # so that the servers import torch side by side
     with contextlib.ExitStack() as stack:
-        runners = {n: stack.enter_context(Runner(workload, n, threads)) for n in contenders}
+        runners = {}
+        for entry in entries:
+            runners[entry] = stack.enter_context(Runner(workload, entry, threads))
+            # Slow imports gain from running side by side. Torch's threads, filling data, do not.
+            if not (workload.needs or workload.tunes_ours):
+                runners[entry].wait_for_data()
+        for runner in runners.values():
+            runner.wait_for_data()
         for runner in runners.values():
             runner.warm_up()
         deadline, rounds = time.perf_counter() + seconds * len(runners), 0
@@ -200,4 +229,4 @@ def measure(
             for runner in runners.values():
                 time.sleep(_SETTLE_SECONDS if len(runners) > 1 else 0)
                 runner.round()
-        return {name: runner.summary() for name, runner in runners.items()}
+        return {entry: runner.summary() for entry, runner in runners.items()}

@@ -15,6 +15,7 @@ from .._collate.api import Collate, stack
 from .._memory import settings
 from .._tuning.reading import read
 from .workload import (
+    CUDA,
     LIMIT,
     OURS,
     START_METHOD,
@@ -207,7 +208,7 @@ def _pinned(images: Workload, loader: Workload) -> list[Workload]:
             contenders={OURS: ours, DEFAULT: theirs},
             goals=(),
             quick=False,
-            needs_cuda=True,
+            needs=(CUDA,),
         )
         for base, ours, theirs in variants
     ]

@@ -85,6 +85,7 @@ def workloads() -> list[Workload]:
             {OURS: _tuned, _SWEEP: _swept},
             (Goal(0.9, (_SWEEP,)), Goal(5, (_SWEEP,), "setup_seconds")),
             footprint=100,
+            also_ours=(_SWEEP,),
         )
         for name, (kind, size, sample_bytes, data) in cases.items()
     ]

@@ -3,20 +3,40 @@
 import dataclasses
 import math
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from .. import _system
 from .._tuning.reading import read
+from .allocators import DEFAULT_ALLOCATOR
 
 OURS = "fastcollate"
 TORCH = "torch's DataLoader"
 LIMIT = "flat copy (the limit)"
+CUDA, JPEG_DECODER = "a CUDA device", "a build with libjpeg-turbo"
 # Python 3.14 moved to forkserver, under which every worker would unpickle the resident data.
 START_METHOD = "fork" if sys.platform == "linux" else "spawn"
 _PROCESS_BYTES = 400 << 20
+
+
+class Entry(NamedTuple):
+    """A contender under one allocator setting. Each gets a process."""
+
+    contender: str
+    allocator: str = DEFAULT_ALLOCATOR
+
+    def __str__(self) -> str:
+        suffix = "" if self.allocator == DEFAULT_ALLOCATOR else f" with {self.allocator}"
+        return self.contender + suffix
+
+
+class Training(NamedTuple):
+    """What a training run gives besides its time."""
+
+    waiting_share: float  # of that time, spent waiting for a batch
+    losses: tuple[float, ...]
 
 
 class Trial(NamedTuple):
@@ -27,6 +47,7 @@ class Trial(NamedTuple):
     before: Callable[[], object] | None = None  # runs ahead of each step, untimed
     after: Callable[[], object] | None = None  # and after it
     has_workers: bool = False
+    training: Callable[[], Training] | None = None  # of the last step, if that is a training run
 
 
 class Goal(NamedTuple):
@@ -53,7 +74,12 @@ class Workload:
     runs_ahead: tuple[str, ...] = ()  # contenders that go on loading between rounds
     idle_seconds: float = 0  # if not 0, memory is measured again after a pause this long
     quick: bool = False  # in the default run
-    needs_cuda: bool = False
+    needs: tuple[str, ...] = ()  # modules, `CUDA` or `JPEG_DECODER`
+    left_out: tuple[tuple[str, str], ...] = ()  # peers that this machine lacks, and why
+    also_ours: tuple[
+        str, ...
+    ] = ()  # contenders that use fastcollate, though their names do not say
+    tunes_ours: bool = False  # where the allocator also changes the time of the consumer
 
     @property
     def title(self) -> str:
@@ -71,13 +97,37 @@ class Workload:
             size //= 2
         return dataclasses.replace(self, batch_size=size)
 
-    def groups(self) -> list[list[str]]:
-        """The contenders that can take turns, and so meet the same swings in machine speed."""
+    def without(self, names: Collection[str]) -> "Workload":
+        """With those contenders left out, and the goals that are then left with no baseline."""
+        contenders = {name: way for name, way in self.contenders.items() if name not in names}
+        goals = (
+            goal._replace(baselines=tuple(name for name in goal.baselines if name in contenders))
+            for goal in self.goals
+        )
+        kept = tuple(goal for goal in goals if goal.baselines)
+        return dataclasses.replace(self, contenders=contenders, goals=kept)
+
+    def _is_tuned(self, name: str) -> bool:
+        if name.startswith(OURS) or name in self.also_ours:
+            return self.tunes_ours
+        return not name.endswith("(the limit)")
+
+    def entries(self, allocators: Sequence[str]) -> list[Entry]:
+        """Each contender by default, and torch and the peers under each of `allocators` too."""
+        return [
+            Entry(name, allocator)
+            for name in self.contenders
+            for allocator in (DEFAULT_ALLOCATOR, *(allocators if self._is_tuned(name) else ()))
+        ]
+
+    def groups(self, allocators: Sequence[str]) -> list[list[Entry]]:
+        """The entries that can take turns, and so meet the same swings in machine speed."""
         each = self.batch_bytes * self.footprint + self.resident_bytes + _PROCESS_BYTES
         size = max(1, _room() * 3 // 4 // each)
-        names = [name for name in self.contenders if name not in self.runs_ahead]
-        together = [names[start : start + size] for start in range(0, len(names), size)]
-        return together + [[name] for name in self.runs_ahead]
+        entries = self.entries(allocators)
+        waiting = [entry for entry in entries if entry.contender not in self.runs_ahead]
+        together = [waiting[start : start + size] for start in range(0, len(waiting), size)]
+        return together + [[entry] for entry in entries if entry not in waiting]
 
 
 def _room() -> int:

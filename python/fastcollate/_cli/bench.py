@@ -5,11 +5,12 @@ import fnmatch
 import json
 import re
 import sys
+from typing import Any
 
 import torch
 
 from .. import _core
-from .._bench import catalog, report, runner, stacking
+from .._bench import allocators, catalog, comparison, report, stacking
 from .._bench.workload import Workload
 from .._errors import ArgumentError
 from .._progress import progress_bar
@@ -40,6 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--list", action="store_true", help="list the workloads")
     add("--seconds", type=float, default=0.5, help="how long to time each contender (default 0.5)")
     add("--threads", type=_count, help="threads for us and for torch (default: as usual)")
+    add("--no-tuned", action="store_true", help="skip the baselines with tuned allocators")
     add = parser.add_argument_group("your own case").add_argument
     add("--shape", type=_shape, help="of one sample (default 3,224,224)")
     add("--dtype", type=_dtype, help="default float32")
@@ -47,7 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _select(options: argparse.Namespace) -> list[Workload]:
-    known = catalog.workloads()
+    known = catalog.all_workloads()
     chosen = {}
     for pattern in options.names:
         matches = {w.name: w for w in known if fnmatch.fnmatch(w.name, pattern)}
@@ -62,24 +64,40 @@ def _select(options: argparse.Namespace) -> list[Workload]:
 
 def run(options: argparse.Namespace) -> None:
     if options.list:
-        for workload in catalog.workloads():
-            print(f"{workload.name:24}{workload.title}")
+        for workload in catalog.all_workloads():
+            reason = catalog.obstacle(workload)
+            print(f"{workload.name:24}{workload.title}" + (f" [{reason}]" if reason else ""))
         return
-    workloads = _select(options)
+    selected = _select(options)
+    skipped = {w.name: reason for w in selected if (reason := catalog.obstacle(w))}
+    for name, reason in skipped.items():
+        print(f"skipped {name}: {reason}", file=sys.stderr)
+    tuned = [] if options.no_tuned else allocators.available()
+    facts = report.allocator_facts(tuned)
+    summaries = _measure([w for w in selected if w.name not in skipped], tuned, options)
+    if options.json:
+        results = {"workloads": summaries, "allocators": facts, "skipped": skipped}
+        print(json.dumps({"machine": info.facts(), **results}, indent=2))
+    elif summaries:
+        print(report.allocator_note(facts))
+
+
+def _measure(
+    workloads: list[Workload], tuned: list[str], options: argparse.Namespace
+) -> list[dict[str, Any]]:
+    """Prints each workload's table as soon as it is measured."""
     summaries = []
-    total = sum(len(workload.contenders) for workload in workloads)
+    total = sum(len(workload.entries(tuned)) for workload in workloads)
     with progress_bar(total=total, unit="run", disable=None) as progress:
         for wanted in workloads:
             workload = wanted.fitted()
             if workload.batch_size != wanted.batch_size:
                 note = f"{workload.name}: batch size cut to {workload.batch_size} to fit in memory"
                 progress.write(note, sys.stderr)
-            results = {}
-            for group in workload.groups():
-                progress.set_description(workload.name)
-                results.update(runner.measure(workload, group, options.seconds, options.threads))
-                progress.update(len(group))
+            progress.set_description(workload.name)
+            results = comparison.compare(
+                workload, tuned, options.seconds, options.threads, progress.update
+            )
             summaries.append(report.summarize(workload, results))
             progress.write(report.table(summaries[-1]), sys.stderr if options.json else sys.stdout)
-    if options.json:
-        print(json.dumps({"machine": info.facts(), "workloads": summaries}, indent=2))
+    return summaries
