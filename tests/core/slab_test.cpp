@@ -4,6 +4,7 @@
 #include "core/memory/slab.h"
 
 #include <fcntl.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 
 #include <cstring>
@@ -57,10 +58,42 @@ TEST_CASE("a new shared file has all its pages and is closed on exec") {
   char* data = platform::create_shared(kSize, file, "test");
   struct stat status{};
   REQUIRE(fstat(static_cast<int>(file.handle), &status) == 0);
+#ifndef FASTCOLLATE_POSIX_SHM
   CHECK(static_cast<size_t>(status.st_blocks) * 512 >= kSize);
+#endif
   CHECK(fcntl(static_cast<int>(file.handle), F_GETFD) == FD_CLOEXEC);
   platform::unmap_shared(data, kSize);
   platform::close_shared(file);
+}
+
+TEST_CASE("a descriptor that is not a shared file cannot be asked for") {
+  platform::FileAddress file;
+  platform::unmap_shared(platform::create_shared(kSize, file, "test"), kSize);
+  const int copy = dup(static_cast<int>(file.handle));
+  CHECK_THROWS(platform::open_shared({file.pid, static_cast<uint64_t>(copy), 0}, kSize));
+  close(copy);
+  platform::close_shared(file);
+}
+
+TEST_CASE_FIXTURE(Link, "a worker that has run out of descriptors still hands its slab over" *
+                            doctest::skip(kThreadSanitizer)) {
+  int tickets[2], replies[2];
+  REQUIRE((pipe(tickets) == 0 && pipe(replies) == 0));
+  Forked child([&] {
+    const Ticket sent = send(filled(1));
+    const rlimit limit{64, 64};
+    setrlimit(RLIMIT_NOFILE, &limit);
+    while (dup(tickets[0]) >= 0) continue;
+    char reply;
+    return write(tickets[1], &sent, sizeof sent) > 0 && read(replies[0], &reply, 1) == 1;
+  });
+  std::thread reaper([&] { CHECK(child.finish()); });
+  Ticket sent;
+  REQUIRE(read(tickets[0], &sent, sizeof sent) == sizeof sent);
+  CHECK_NOTHROW(CHECK(holds_only(consumer.receive(sent)->data, kSize, 1)));
+  REQUIRE(write(replies[1], "", 1) == 1);
+  reaper.join();
+  for (const int fd : {tickets[0], tickets[1], replies[0], replies[1]}) close(fd);
 }
 
 TEST_CASE_FIXTURE(Link, "one slab carries batch after batch and is mapped once") {
@@ -126,7 +159,9 @@ TEST_CASE_FIXTURE(Link, "slabs that share a file give their pages back one by on
   first.reset();
   fork_consumer();
   second.reset();
+#ifndef FASTCOLLATE_POSIX_SHM  // which has no way to
   CHECK(holds_only(dropped, kSize, 0));
+#endif
   CHECK(holds_only(inherited, kSize, 2));
   CHECK(holds_only(third->data, kSize, 3));
 }

@@ -9,9 +9,11 @@
 
 #include <dirent.h>
 #include <fcntl.h>
+#include <poll.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
+#include <sys/time.h>
 #include <sys/un.h>
 
 #include <cerrno>
@@ -31,15 +33,30 @@ namespace {
 constexpr size_t kMostDescriptors = 1 << 16;
 std::atomic<uint64_t> identities[kMostDescriptors];
 
+// Seconds that a process may take to ask or to answer. A stopped one never would.
+constexpr int kPatience = 30;
+
 struct Server {
+  // An answer takes two descriptors. These are set aside for it, in case the process runs out.
+  void hold_spares(int any) {
+    for (auto& spare : spares) {
+      if (spare < 0) spare = fcntl(any, F_DUPFD_CLOEXEC, 0);
+    }
+  }
+
+  void free_spare(int which) { close(spares[which].exchange(-1)); }
+
   std::mutex starting;
   std::atomic<int> listener{-1};
+  std::atomic<int> spares[2] = {-1, -1};
 };
 
 Server* server = [] {
   on_fork(nullptr, nullptr, [] {
     if (server->listener < 0 && server->starting.try_lock()) return server->starting.unlock();
     close(server->listener);
+    server->free_spare(0);
+    server->free_spare(1);
     server = new Server;
     for (size_t fd = 0; fd < kMostDescriptors; ++fd) {  // the child needs only the mappings
       if (identities[fd] && identities[fd].exchange(0)) close(static_cast<int>(fd));
@@ -102,13 +119,35 @@ struct Reply : msghdr {
 };
 
 bool is_own_file(const FileAddress& address) {
-  return address.handle < kMostDescriptors && identities[address.handle] == address.identity;
+  return address.identity != 0 && address.handle < kMostDescriptors &&
+         identities[address.handle] == address.identity;
+}
+
+// Makes each call on the socket give up after a second.
+bool limit_waits(int socket) {
+  const timeval second{1, 0};
+  return setsockopt(socket, SOL_SOCKET, SO_RCVTIMEO, &second, sizeof second) == 0 &&
+         setsockopt(socket, SOL_SOCKET, SO_SNDTIMEO, &second, sizeof second) == 0;
+}
+
+// Repeats such a call. It counts seconds waited, so stopping and continuing a whole job costs one.
+template <class Call>
+ssize_t patiently(const Call& call) {
+  for (int waited = 0; waited < kPatience; waited += errno == EAGAIN) {
+    if (const ssize_t result = call(); result >= 0 || (errno != EINTR && errno != EAGAIN)) {
+      return result;
+    }
+  }
+  errno = ETIMEDOUT;
+  return -1;
 }
 
 void answer(int connection) {
   FileAddress asked;
-  if (recv(connection, &asked, sizeof asked, MSG_WAITALL) != sizeof asked) return;
+  const auto ask = [&] { return recv(connection, &asked, sizeof asked, MSG_WAITALL); };
+  if (!limit_waits(connection) || patiently(ask) != sizeof asked) return;
   if (!is_own_file(asked)) return;
+  server->free_spare(1);
   const Descriptor file{fcntl(static_cast<int>(asked.handle), F_DUPFD_CLOEXEC, 0)};
   if (file.fd < 0 || !is_own_file(asked)) return;  // it may have been closed meanwhile
 
@@ -123,6 +162,10 @@ void answer(int connection) {
 
 [[noreturn]] void serve(int listener) {
   while (true) {
+    server->hold_spares(listener);
+    pollfd caller{listener, POLLIN, 0};
+    if (poll(&caller, 1, -1) < 1) continue;
+    server->free_spare(0);
     const Descriptor connection{closed_on_exec(accept(listener, nullptr, nullptr))};
     if (connection.fd < 0) {  // out of descriptors, perhaps not for long
       std::this_thread::sleep_for(std::chrono::milliseconds(10));
@@ -144,26 +187,21 @@ void start_server() {
       listen(listener.fd, SOMAXCONN) != 0) {
     fail(errno, name.sun_path);
   }
-  if (!start_thread([fd = listener.fd] { serve(fd); })) fail(EAGAIN, "pthread_create");
+  server->hold_spares(listener.fd);
+  if (!start_thread([fd = listener.fd] { serve(fd); })) {
+    server->free_spare(0);
+    server->free_spare(1);
+    fail(EAGAIN, "pthread_create");
+  }
   server->listener = std::exchange(listener.fd, -1);
   std::atexit([] { unlink(SocketName(process_id()).sun_path); });
-}
-
-// The result of a call that a signal may interrupt.
-template <class Call>
-ssize_t patiently(const Call& call) {
-  ssize_t result;
-  do {
-    result = call();
-  } while (result < 0 && errno == EINTR);
-  return result;
 }
 
 int ask_for(const FileAddress& address) {
   const SocketName name(address.pid);
   const Descriptor owner{closed_on_exec(socket(AF_UNIX, SOCK_STREAM, 0))};
   Reply reply;
-  if (owner.fd < 0 ||
+  if (owner.fd < 0 || !limit_waits(owner.fd) ||
       patiently([&] { return connect(owner.fd, name.address(), sizeof(sockaddr_un)); }) < 0 ||
       patiently([&] { return send(owner.fd, &address, sizeof address, MSG_NOSIGNAL); }) < 0 ||
       patiently([&] { return recvmsg(owner.fd, &reply, 0); }) < 0) {

@@ -99,8 +99,8 @@ def _receive(ticket: tuple[int, ...]) -> torch.Tensor:
     except RuntimeError as error:
         raise TransportError(
             f"could not take a batch from worker (pid {pid}): {error}. A batch must be read while "
-            "its worker runs. If the worker has not exited, this process has run out of "
-            "descriptors."
+            "its worker runs. If the worker has not exited or been stopped, one of the two "
+            "processes has run out of descriptors."
         ) from None
     if pid not in _watched_workers:
         _watch(pid)
