@@ -36,14 +36,18 @@ class Registry:
         return view.set_(known.memory.untyped_storage(), start, tensor.shape, tensor.stride())
 
     def _register(self, name: tuple[int, int], tensor: torch.Tensor) -> _Registration | None:
-        if not self._refused:
-            self._refused = True
-            with contextlib.suppress(RuntimeError):  # no address space for the alias
-                alias = _core.Alias(tensor)
-                self._slabs[name] = _Registration(alias, torch.frombuffer(alias, dtype=torch.uint8))
-                self._refused = not self._stream.register(self._slabs[name].memory)
-            if self._refused:
-                self._slabs.pop(name, None)
+        if self._refused:
+            return None
+        try:
+            alias = _core.Alias(tensor)
+        except (RuntimeError, MemoryError):  # no address space, or its worker has closed the slab
+            return None
+        registration = _Registration(alias, torch.frombuffer(alias, dtype=torch.uint8))
+        self._slabs[name], self._refused = registration, True
+        with contextlib.suppress(RuntimeError):
+            self._refused = not self._stream.register(registration.memory)
+        if self._refused:
+            del self._slabs[name]
         return self._slabs.get(name)
 
     def finished(self) -> list[tuple[int, int]]:
