@@ -169,10 +169,11 @@ def test_steady_state_is_flat(count):
 
 
 @linux_only
-def test_without_memfd_torchs_shared_memory_is_used(monkeypatch):
+def test_without_slabs_torchs_shared_memory_is_used(monkeypatch):
     monkeypatch.setattr(placement, "can_use_slabs", lambda: False)
     held = list(loader(multiprocessing_context="fork"))
     assert_whole_epoch(held)
+    assert fastcollate.stats()["fallbacks"] == {"torch's shared memory": 24}
     assert all(data.is_shared() for data, _ in held)
     assert slab_mappings() == 0
 

@@ -29,7 +29,7 @@ from .._datasets.selecting import gathered_samples
 from .._datasets.wrappers import unwrap
 from .._errors import UnsupportedError
 from .._ipc import sample_pickler
-from .._memory import pinning, placement, settings
+from .._memory import fallbacks, pinning, placement, settings
 from .config import LoaderConfig
 from .resume.progress import Progress
 from .resume.recorder import Marked, Recorder, Snapshot
@@ -181,6 +181,7 @@ class SplitScheduler(Scheduler):
     def _layout_for(self, batch: _Batch) -> Layout:
         """A small field travels faster with its sample."""
         if self._shared and not placement.can_use_slabs():
+            fallbacks.count(*placement.NO_SLABS)
             return {}
         count, layout = len(batch.samples), self._layout or {}
         return {path: f for path, f in layout.items() if count * f.row_bytes >= _core.SMALL_BYTES}

@@ -8,9 +8,11 @@ import torch
 
 from .. import _core
 from .._compat import tensors
-from . import pinning, settings
+from . import fallbacks, pinning, settings
 
 _target = functools.cache(_core.Target)
+
+NO_SLABS = "torch's shared memory", "slabs cannot be shared on this system"
 
 
 @functools.cache
@@ -26,6 +28,7 @@ def _allocate_in_torch_shared_memory(shape: list[int], dtype: torch.dtype) -> to
     nbytes = math.prod(shape) * dtype.itemsize
     if nbytes < _core.SMALL_BYTES or not tensors.new_shared_storage:
         return None
+    fallbacks.count(*NO_SLABS)
     layout = torch.empty(shape, dtype=dtype, device="meta")
     storage = tensors.new_shared_storage(nbytes)
     return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, shape, layout.stride())

@@ -1,6 +1,5 @@
 """The multiprocessing context that torch's iterator gets from us. Torch still runs the workers."""
 
-import contextlib
 import multiprocessing
 import time
 from collections.abc import Callable
@@ -11,6 +10,7 @@ from ..._compat import processes
 from ..._compat.loaders import ExceptionWrapper
 from ..._ipc import transport
 from ..._ipc.pickled_dataset import PickledDataset, is_handle
+from ..._memory import fallbacks
 from ..source import Failure
 from . import errors
 from .results import Results
@@ -101,9 +101,10 @@ class Launcher(BaseContext):
         if self._common is None:  # the dataset and the functions
             self._common = {at: value for at, value in enumerate(args) if at not in own}
             if self._context.get_start_method() != "fork":
-                # What refuses is left to multiprocessing, which may succeed, or else will say why.
-                with contextlib.suppress(Exception):
+                try:
                     self._pickled = PickledDataset(self._common)
+                except Exception as error:  # multiprocessing may succeed, or else will say why
+                    fallbacks.count("dataset pickled for each worker", type(error).__name__)
         arguments = target, self._pickled or self._common, own, results, self._up
         self.results.processes.append(self._context.Process(target=_run, args=arguments))
         return self.results.processes[-1]
