@@ -127,7 +127,10 @@ class _Mode(TorchFunctionMode):
 
 def _may_hook_modules() -> bool:
     """Without a GIL, a change to the global hooks can fail a module call on another thread."""
-    return not _FREE_THREADED or threading.current_thread() is threading.main_thread()
+    if not _FREE_THREADED:
+        return True
+    workers = (thread.name.startswith("fastcollate-worker") for thread in threading.enumerate())
+    return threading.current_thread() is threading.main_thread() and not any(workers)
 
 
 class Intercepting(StandIn):
