@@ -14,6 +14,7 @@ from fastcollate import _core
 from fastcollate._compat import tensors
 from fastcollate._datasets import early_copy
 from fastcollate._memory import fallbacks, pinning
+from support import lasting_worker
 
 settings.register_profile(
     "seeded",
@@ -42,6 +43,14 @@ def _short_collections():
     """Each test collects garbage, which would search whatever earlier modules have imported."""
     gc.collect()
     gc.freeze()
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _stop_lasting_worker():
+    yield
+    if lasting_worker.cache_info().currsize:
+        lasting_worker()._iterator._shutdown_workers()
+        lasting_worker.cache_clear()
 
 
 @pytest.fixture(autouse=True)

@@ -2,6 +2,7 @@
 
 import ctypes
 import dataclasses
+import functools
 import multiprocessing
 import os
 import subprocess
@@ -12,6 +13,7 @@ import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+import cloudpickle
 import numpy as np
 import pytest
 import torch
@@ -67,7 +69,31 @@ def outcome(function, *arguments):
         return type(error), str(error)
 
 
+def _collate_pickled(jobs):
+    samples, collate = cloudpickle.loads(jobs[0])
+    return collate(samples)
+
+
+class _Echo(Dataset):
+    def __getitem__(self, index):
+        return index
+
+
+@functools.cache
+def lasting_worker():
+    """Spawning takes seconds, so a module's tests share a worker. Its indices are their jobs."""
+    options = {"collate_fn": _collate_pickled, "persistent_workers": True, "timeout": 120}
+    return DataLoader(_Echo(), batch_sampler=[], num_workers=1, **options)
+
+
 def in_worker(samples, collate=fastcollate.stack):
+    if multiprocessing.get_start_method() != "fork":
+        try:
+            cloudpickle.loads(job := cloudpickle.dumps((samples, collate)))
+        except Exception as error:
+            pytest.skip(f"only a forked worker can be given these samples: {error}")
+        lasting_worker().batch_sampler[:] = [[job]]
+        return next(iter(lasting_worker()))
     source = DataLoader(samples, len(samples), num_workers=1, collate_fn=collate, timeout=60)
     batches = iter(source)
     try:
