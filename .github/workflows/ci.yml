@@ -14,13 +14,19 @@ env:
 
 jobs:
   checks:
+    strategy:
+      fail-fast: false
+      matrix:
+        script: [run, windows, arm, free-threaded]
     runs-on: ubuntu-latest
+    timeout-minutes: 120
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
-      - run: bash .ci/run
+      - uses: mamba-org/setup-micromamba@v2
+      - run: bash .ci/${{ matrix.script }}
 
   tests:
     strategy:
@@ -29,6 +35,7 @@ jobs:
         include:
           - { os: ubuntu-latest, python: "3.10", packages: "torch==2.4.0 'numpy<2'" }
           - { os: ubuntu-latest, python: "3.15", packages: torch }
+          - { os: ubuntu-24.04-arm, python: "3.12", packages: torch }
           - { os: macos-latest, python: "3.12", packages: torch }
           - { os: windows-latest, python: "3.12", packages: torch }
     runs-on: ${{ matrix.os }}
