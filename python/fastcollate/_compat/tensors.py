@@ -31,7 +31,7 @@ _dispatch_keys = private("torch._C:_dispatch_keys", _FEATURE)
 _UNKNOWN = is_missing(_is_wrapped, _is_functional, _is_zero)
 
 # Makes a storage of so many bytes in torch's own shared memory.
-new_shared_storage = private("torch:UntypedStorage._new_shared", "workers without memfd")
+new_shared_storage = private("torch:UntypedStorage._new_shared", "workers without slabs")
 
 
 def why_not_plain(tensor: torch.Tensor) -> str | None:
