@@ -1,193 +1,118 @@
-"""Runs benchmarks, and rewrites the tables and the chart in docs/.
+"""Measures the workloads of docs/benchmarks.md, and rewrites its tables and the chart.
 
-python bench/publish.py [WORKLOAD ...] [--save FILE | --load FILE]
-
-A table is rewritten if any of its workloads is named, so name all of them.
+Results are saved after each workload, and a saved workload is not measured again. So the same
+command resumes an interrupted run, or adds from another environment what this one cannot run.
 """
 
 import argparse
+import fnmatch
+import importlib
+import importlib.util
 import json
-import re
-import subprocess
 import sys
+import time
 from pathlib import Path
 
-import matplotlib.pyplot as plt
+import tables
 
-from fastcollate._bench.report import METRICS
-from fastcollate._bench.workload import OURS
-from fastcollate._progress import duration
+from fastcollate._bench import allocators, catalog, comparison, report
+from fastcollate._bench.runner import BenchmarkError
+from fastcollate._bench.workload import LIMIT, OURS
+from fastcollate._cli import info
 
-DOCS = Path(__file__).parents[1] / "docs"
-CHARTED = {
-    "epoch-images": "Resident images, 154 MB",
-    "epoch-made": "Made in __getitem__, 503 MB",
-    "epoch-audio": "Padded audio, 123 MB",
-    "epoch-table": "Table rows, 139 kB",
-    "epoch-jpeg": "JPEG decoding, 10 MB",
+HERE = Path(__file__).parent
+_NO_WORKERS = "torch, no workers"
+_THREADED_PEERS = "SPDL, threads", "torchdata nodes, threads", "Grain, threads"
+# The page has only these baselines, to keep a whole run short. `fastcollate bench` runs them all.
+ONLY = {
+    "epoch-images": {_NO_WORKERS, *_THREADED_PEERS, "tensordict"},
+    "epoch-audio": {_NO_WORKERS, *_THREADED_PEERS},
+    "epoch-made": {_NO_WORKERS},
+    "epoch-jpeg": {"torch, 2 workers"},
+    "images": {"torch.stack", "torch.stack(out=reused)", "np.stack", LIMIT},
+    "normalize": {"stack, convert the batch"},
 }
-LIBRARIES = (OURS, "torchdata", "torch", "SPDL", "Grain", "tensordict")
 
 
-def markdown(heading, rows):
-    lines = [heading, ["---"] * len(heading), *rows]
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+def load(path):
+    saved = json.loads(path.read_bytes()) if path.exists() else {"workloads": []}
+    shared = {"machine": saved.get("machine"), "allocator_settings": saved.get("allocators")}
+    return {workload["name"]: shared | workload for workload in saved["workloads"]}
 
 
-def timing(result):
-    return f"{duration(result['seconds'])} ±{result['spread']:.0%}"
+def save(results, path):
+    unfinished = path.with_suffix(".tmp")
+    unfinished.write_text(json.dumps({"workloads": list(results.values())}, indent=1) + "\n")
+    unfinished.replace(path)
 
 
-def times(ratio):
-    return f"{ratio:.2f}×" if ratio < 10 else f"{ratio:,.0f}×"  # noqa: RUF001
+def measure(workload, seconds):
+    if workload.name in ONLY:
+        workload = workload.without(workload.contenders.keys() - {OURS, *ONLY[workload.name]})
+    workload, tuned = workload.fitted(), allocators.available()
+    summary = report.summarize(workload, comparison.compare(workload, tuned, seconds))
+    return summary | {"machine": info.facts(), "allocator_settings": report.allocator_facts(tuned)}
 
 
-def comparisons(workload):
-    """For each goal, the limit and hand-written code. With no goal, for each other contender."""
-    results, goals = workload["contenders"], workload["goals"]
-    shown_already = {OURS, *(goal["against"] for goal in goals)}
-    others = [
-        {"against": name, "metric": "seconds", "ratio": result["our_speedup"], "goal": None}
-        for name, result in results.items()
-        if name not in shown_already
-        and (not goals or name.endswith(("(the limit)", "by hand", "no workers")))
-    ]
-    for goal in goals + others:
-        theirs, metric = results[goal["against"]], goal["metric"]
-        shown = timing(theirs)
-        if metric != "seconds":
-            form = duration if metric == "setup_seconds" else lambda n: f"{n / 1e6:.0f} MB"
-            shown = (
-                f"{METRICS[metric]}: {form(theirs[metric])} to our {form(results[OURS][metric])}"
-            )
-        target = f"{goal['goal']:g}" if goal["goal"] else ""
-        missed = " **missed**" if target and goal["ratio"] < goal["goal"] else ""
-        yield goal["against"], shown, times(goal["ratio"]), target + missed
+def measure_all(workloads, results, path, seconds):
+    """Adds to `results`, and returns the names of the workloads that failed."""
+    start, failed = time.monotonic(), []
+    for number, workload in enumerate(workloads, 1):
+        minutes = (time.monotonic() - start) / 60
+        print(f"[{number}/{len(workloads)}, {minutes:.1f} min] {workload.name}", flush=True)
+        if reason := catalog.obstacle(workload):
+            print(f"skipped: {reason}\n")
+            continue
+        try:
+            results[workload.name] = measure(workload, seconds)
+        except BenchmarkError as error:
+            print(error, file=sys.stderr)
+            failed.append(workload.name)
+        else:
+            save(results, path)
+            print(report.table(results[workload.name]))
+    print(f"finished in {(time.monotonic() - start) / 60:.1f} min")
+    return failed
 
 
-def goal_table(workloads):
-    rows = []
-    for workload in workloads:
-        title = workload["title"].replace("__getitem__", "`__getitem__`")
-        first = f"`{workload['name']}`: {title}", timing(workload["contenders"][OURS])
-        for comparison in comparisons(workload):
-            rows.append([*first, *comparison])
-            first = "", ""
-    return markdown(["Workload", "Ours", "Against", "Theirs", "Gain", "Goal"], rows)
+def select(patterns):
+    known = {workload.name: workload for workload in catalog.all_workloads()}
+    chosen = {}
+    for pattern in patterns:
+        if not (names := fnmatch.filter(known, pattern)):
+            sys.exit(f"no workload is named {pattern!r}; fastcollate bench --list shows them")
+        chosen |= {name: known[name] for name in names}
+    return list(chosen.values())
 
 
-def memory_table(workloads):
-    rows = [
-        [
-            f"`{w['name']}`",
-            f"{w['batch_bytes'] / 1e6:.0f}",
-            name,
-            f"{result['gb_per_second']:.1f}",
-            f"{result['page_faults']:,.0f}",
-            f"{result['peak_bytes'] / 1e6:,.0f}",
-        ]
-        for w in workloads
-        for name, result in w["contenders"].items()
-        if name in (OURS, "default_collate")
-    ]
-    return markdown(
-        ["Workload", "Batch, MB", "Contender", "GB/s", "Faults a batch", "Peak, MB"], rows
-    )
-
-
-def peer_table(workloads):
-    names = dict.fromkeys(name for workload in workloads for name in workload["contenders"])
-    rows = [
-        [
-            name,
-            *(timing(w["contenders"][name]) if name in w["contenders"] else "" for w in workloads),
-        ]
-        for name in names
-    ]
-    return markdown(["", *(f"`{workload['name']}`" for workload in workloads)], rows)
-
-
-def describe(machine):
-    return (
-        "{cpu}, {cpus} cores, {gigabytes:.0f} GiB, {kernel} kernel, huge pages on `{huge_pages}`. "
-        "{system}, Python {python}, torch {torch}."
-    ).format(gigabytes=machine["memory_bytes"] / 2**30, **machine)
-
-
-def rewrite_page(results):
-    """Fills each ``<!-- KIND PATTERN -->`` ... ``<!-- end -->`` block."""
-    makers = {"goals": goal_table, "memory": memory_table, "peers": peer_table}
-
-    def fill(match):
-        kind, pattern = match[2], match[3]
-        chosen = [w for w in results["workloads"] if re.fullmatch(pattern.strip(), w["name"])]
-        if kind != "machine" and not chosen:
-            return match[0]
-        body = describe(results["machine"]) if kind == "machine" else makers[kind](chosen)
-        return f"{match[1]}\n\n{body}\n\n<!-- end -->"
-
-    page = DOCS / "benchmarks.md"
-    block = r"(<!-- (\w+)(.*?) -->).*?<!-- end -->"
-    page.write_text(re.sub(block, fill, page.read_text("utf-8"), flags=re.DOTALL), "utf-8")
-
-
-def best_of_each_library(workload):
-    best = {}
-    for name, result in workload["contenders"].items():
-        library = next(each for each in LIBRARIES if name.startswith(each))
-        best[library] = min(best.get(library, float("inf")), result["seconds"])
-    return best
-
-
-def draw_chart(results, path):
-    plt.rcParams.update({"svg.hashsalt": "", "svg.fonttype": "none", "font.size": 9})
-    workloads = {workload["name"]: workload for workload in results["workloads"]}
-    figure, panels = plt.subplots(
-        1, len(CHARTED), figsize=(11, 2.5), sharey=True, layout="constrained"
-    )
-    order = [OURS, "torch", "SPDL", "torchdata", "Grain", "tensordict"]
-    for panel, (name, title) in zip(panels, CHARTED.items(), strict=True):
-        best = best_of_each_library(workloads[name])
-        lengths = [best.get(library, 0) for library in order]
-        bars = panel.barh(order, lengths, color=["#d1495b"] + ["#8d99ae"] * (len(order) - 1))
-        panel.bar_label(bars, [duration(n) if n else "n/a" for n in lengths], padding=3)
-        panel.set(xlim=(0, 1.45 * max(lengths)), xticks=[])
-        panel.set_title(title, loc="left", fontsize=9)
-        panel.spines[["top", "right", "bottom"]].set_visible(False)
-        panel.tick_params(left=False)
-    panels[0].invert_yaxis()
-    cores = results["machine"]["cpus"]
-    heading = (
-        f"Time per batch, whole epochs, each library at its best, {cores} cores. Shorter is faster"
-    )
-    figure.suptitle(heading, x=0.005, ha="left", fontweight="bold", fontsize=10)
-    figure.savefig(path, metadata={"Date": None})
-
-
-def main():
+def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", default=["*"], help="names or patterns")
-    parser.add_argument("--save", type=Path, help="keep the measurements, as JSON")
-    parser.add_argument("--load", type=Path, help="use these instead of measuring")
-    options = parser.parse_args()
-    command = [
-        sys.executable,
-        "-m",
-        "fastcollate",
-        "bench",
-        *options.names,
-        "--json",
-        "--seconds",
-        "1",
-    ]
-    measured = options.load.read_bytes() if options.load else subprocess.check_output(command)
-    if options.save:
-        options.save.write_bytes(measured)
-    results = json.loads(measured)
-    rewrite_page(results)
-    if CHARTED.keys() <= {workload["name"] for workload in results["workloads"]}:
-        draw_chart(results, DOCS / "epochs.svg")
+    add = parser.add_argument
+    add("names", nargs="*", metavar="WORKLOAD", help="names or patterns (default: the page's)")
+    add("--save", type=Path, default=HERE / "results.json", help="the results to add to")
+    add("--load", type=Path, help="use these results, and measure nothing")
+    add("--again", action="store_true", help="also measure the workloads that are saved")
+    add("--seconds", type=float, default=0.5, help="how long to time each contender")
+    add("--docs", type=Path, default=HERE.parent / "docs", help="where the page and chart are")
+    options = parser.parse_args(arguments)
+    if options.load and not options.load.exists():
+        parser.error(f"{options.load} does not exist")
+    page, failed = options.docs / "benchmarks.md", []
+    results = load(options.load or options.save)
+    if not options.load:
+        chosen = select(options.names or tables.names_on(page.read_text("utf-8")))
+        wanted = [each for each in chosen if options.again or each.name not in results]
+        failed = measure_all(wanted, results, options.save, options.seconds)
+    text = page.read_text("utf-8")
+    page.write_text(tables.fill(text, results), "utf-8")
+    if importlib.util.find_spec("matplotlib"):
+        importlib.import_module("chart").draw(results, options.docs / "jobs.svg")
+    else:
+        print("the chart needs matplotlib: run this with --load where that is installed")
+    if lacking := [name for name in tables.names_on(text) if name not in results]:
+        print(f"still to measure: {' '.join(lacking)}")
+    return f"failed: {' '.join(failed)}" if failed else 0
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -25,7 +25,7 @@ NEEDS = "torchvision", "skimage"
 _STOCK, _NO_WORKERS = "torch, 2 workers", "fastcollate, no workers"
 _MEAN, _STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _PHOTOS = "astronaut", "chelsea", "coffee", "immunohistochemistry", "rocket"
-_FILES, _REPEATS = 256, 6
+_FILES, _REPEATS = 256, 3
 _SIZES = (500, 375), (375, 500), (500, 333), (640, 480), (320, 240), (800, 600)
 
 
@@ -74,7 +74,7 @@ def _folder(version: str, name: str, batch_size: int) -> tuple[Any, int]:
 def cifar(batch_size: int) -> tuple[Any, int]:
     dataset = object.__new__(import_module("torchvision.datasets").CIFAR10)  # with no download
     planes = np.stack(_photos(512, ((32, 32),))).transpose(0, 3, 1, 2)
-    dataset.data = np.ascontiguousarray(np.tile(planes, (48, 1, 1, 1))).transpose(0, 2, 3, 1)
+    dataset.data = np.ascontiguousarray(np.tile(planes, (24, 1, 1, 1))).transpose(0, 2, 3, 1)
     dataset.targets = [number % 10 for number in range(len(dataset.data))]
     dataset.transform, dataset.target_transform = _transform("v1", "cifar"), None
     return dataset, batch_size

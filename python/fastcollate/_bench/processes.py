@@ -54,9 +54,10 @@ class Children:
 class Server:
     """As `Children`, for processes forked by a server that runs under `allocator`."""
 
-    def __init__(self, allocator: str) -> None:
+    def __init__(self, allocator: str, preload: tuple[str, ...]) -> None:
         self._control, far_end = multiprocessing.Pipe()
-        code = f"import {__package__}.catalog, {__name__} as m; m.serve({far_end.fileno()})"
+        modules = ", ".join([f"{__package__}.catalog", *preload])
+        code = f"import {modules}, {__name__} as m; m.serve({far_end.fileno()})"
         code = f"import sys; sys.path[:] = {list(map(str, sys.path))!r}; {code}"
         with far_end:
             self._process = subprocess.Popen(
@@ -101,6 +102,10 @@ def serve(descriptor: int) -> None:
 
 
 @functools.cache
-def launcher(allocator: str) -> Children | Server:
-    """What starts processes under that setting. Only Linux has any but the default."""
-    return Server(allocator) if sys.platform == "linux" else Children()
+def launcher(allocator: str, preload: tuple[str, ...]) -> Children | Server:
+    """What starts processes under that setting. Only Linux has any but the default.
+
+    Its server also imports `preload`. Workloads that name other modules get another server, so what
+    a process holds does not depend on which workloads ran before.
+    """
+    return Server(allocator, preload) if sys.platform == "linux" else Children()

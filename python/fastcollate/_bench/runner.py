@@ -98,6 +98,7 @@ class Runner:
     def __init__(self, workload: Workload, entry: Entry, threads: int | None = None) -> None:
         self._name, self._allocator = f"{entry} on {workload.name}", entry.allocator
         self._target = pickle.dumps(partial(_serve, workload, entry, threads))
+        self._launcher = processes.launcher(entry.allocator, workload.preload)
         self._has_data = False
         self._rounds: list[float] = []
         self._trainings: list[Training] = []
@@ -106,7 +107,6 @@ class Runner:
         self._idle_seconds = workload.idle_seconds
 
     def __enter__(self) -> "Runner":
-        self._launcher = processes.launcher(self._allocator)
         self._pipe, far_end = multiprocessing.Pipe()
         with far_end:
             try:
@@ -210,14 +210,14 @@ def measure(
     workload: Workload, entries: Sequence[Entry], seconds: float, threads: int | None = None
 ) -> dict[Entry, Measurement]:
     """The entries take turns, for about `seconds` each and at least three rounds."""
-    for entry in entries:
-        processes.launcher(entry.allocator)  # so that the servers import torch side by side
+    for entry in entries:  # so that the servers import torch side by side
+        processes.launcher(entry.allocator, workload.preload)
     with contextlib.ExitStack() as stack:
         runners = {}
         for entry in entries:
             runners[entry] = stack.enter_context(Runner(workload, entry, threads))
             # Slow imports gain from running side by side. Torch's threads, filling data, do not.
-            if not (workload.needs or workload.tunes_ours):
+            if not workload.needs:
                 runners[entry].wait_for_data()
         for runner in runners.values():
             runner.wait_for_data()

@@ -19,7 +19,7 @@ from . import images, jobs, library_jobs
 from .jobs import Loader, shuffled
 from .workload import OURS, START_METHOD, TORCH, Training, Trial, Workload
 
-_CIFAR_IMAGES = 4096
+_CIFAR_IMAGES = 2048
 
 
 class _Task(NamedTuple):

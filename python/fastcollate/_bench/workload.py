@@ -89,6 +89,12 @@ class Workload:
     def batch_bytes(self) -> int:
         return self.batch_size * self.sample_bytes
 
+    @property
+    def preload(self) -> tuple[str, ...]:
+        """A slow import that each contender would do anyway, for a library or for an optimizer."""
+        imports_it = self.tunes_ours or {"torchvision", "torch_geometric", "monai"} & {*self.needs}
+        return ("torch._dynamo",) if imports_it else ()
+
     def fitted(self) -> "Workload":
         """With the batch size halved until the workload leaves a third of the free memory free."""
         room = _room() - self.resident_bytes
