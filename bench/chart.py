@@ -25,10 +25,11 @@ def _draw_job(panel, title, workload):
     theirs = stock(workload), tuned(stock(workload))
     lengths = [each["seconds"] for each in (*theirs, workload["contenders"][OURS])]
     labels = [duration(each).replace("us", "\N{MICRO SIGN}s") for each in lengths]
-    labels[-1] += "   {} default, {} tuned".format(*(gain(each["our_speedup"]) for each in theirs))
+    for index, each in enumerate(theirs):
+        labels[index] += f", {gain(each['our_speedup'])} ours"
     bars = panel.barh(list(_COLOURS), lengths, 0.8, color=list(_COLOURS.values()))
     panel.bar_label(bars, labels, padding=4)[-1].set(color="#a82a3c", fontweight="bold")
-    panel.set(xlim=(0, 1.3 * max(lengths)), ylim=(2.7, -0.5))
+    panel.set(xlim=(0, 1.65 * max(lengths)), ylim=(2.7, -0.5))
     panel.set_title(title, loc="left", fontsize=10.5, pad=4)
     for label in panel.texts:
         label.set_in_layout(False)
