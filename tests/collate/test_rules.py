@@ -162,7 +162,7 @@ TABLE = torch.stack([data for data, _ in PLAIN]), torch.arange(10)
 IN_PLACE = {
     "batch": BatchDataset(PLAIN),
     "row": Filled(PLAIN[0], fill),
-    "array": ArrayDataset(TABLE[0].numpy(), TABLE[1].numpy()),
+    "array": ArrayDataset(*(column.numpy().copy() for column in TABLE)),  # spawn moves tensors
     "tensor": BatchDataset(TensorDataset(*TABLE)),
 }
 
