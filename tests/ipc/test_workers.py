@@ -44,9 +44,15 @@ def use_file_system(_):
     torch.multiprocessing.set_sharing_strategy("file_system")
 
 
+# Torch has a second strategy only on Linux.
+each_strategy = pytest.mark.parametrize(
+    "start", [None, use_file_system] if sys.platform == "linux" else [None]
+)
+
+
 @pytest.mark.parametrize("persistent", [False, True])
 @pytest.mark.parametrize("dataset", [Numbered(), NumberedStream()], ids=["map", "iterable"])
-@pytest.mark.parametrize("start", [None, use_file_system], ids=["descriptor", "file_system"])
+@each_strategy
 @pytest.mark.parametrize("method", [pytest.param("fork", marks=linux_only), UNFORKED])
 def test_batches_are_right_and_slabs_are_recycled(method, start, dataset, persistent):
     batches = loader(
@@ -59,7 +65,7 @@ def test_batches_are_right_and_slabs_are_recycled(method, start, dataset, persis
     assert counted.allocated <= (12 if persistent else 24)
 
 
-@pytest.mark.parametrize("start", [None, use_file_system], ids=["descriptor", "file_system"])
+@each_strategy
 @pytest.mark.slow
 def test_spawned_workers(start):
     counted = Counts()
