@@ -283,6 +283,16 @@ def test_missing_attribute_names_the_feature():
 
 
 @pytest.mark.slow
+def test_an_optimizer_imports_the_compiler():
+    printed = run_python(f"""
+        import sys, torch
+        torch.optim.Adam([torch.ones(1)])
+        print({modes.COMPILER_MODULE!r} in sys.modules)
+    """)
+    assert printed == "True"
+
+
+@pytest.mark.slow
 @linux_only
 def test_any_one_name_may_be_missing():
     names = fastcollate._compat.NAMES

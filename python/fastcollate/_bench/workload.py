@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .. import _system
+from .._compat.modes import COMPILER_MODULE
 from .._tuning.reading import read
 from .allocators import DEFAULT_ALLOCATOR
 
@@ -93,7 +94,7 @@ class Workload:
     def preload(self) -> tuple[str, ...]:
         """A slow import that each contender would do anyway, for a library or for an optimizer."""
         imports_it = self.tunes_ours or {"torchvision", "torch_geometric", "monai"} & {*self.needs}
-        return ("torch._dynamo",) if imports_it else ()
+        return (COMPILER_MODULE,) if imports_it else ()
 
     def fitted(self) -> "Workload":
         """With the batch size halved until the workload leaves a third of the free memory free."""

@@ -20,6 +20,9 @@ _profiling = private("torch._C:_autograd._profiler_enabled", "profiling the load
 # A context in which tensor subclasses behave as plain tensors.
 subclasses_disabled = private("torch._C:DisableTorchFunctionSubclass", _FEATURE)
 
+# The module behind `torch.compile`. It is slow to import, and making an optimizer imports it.
+COMPILER_MODULE = "torch._dynamo"
+
 _UNKNOWN = is_missing(_function_modes, _dispatch_modes, _tracing, _dual_level)
 WATCHED = "this torch does not tell its modes" if _UNKNOWN else "active mode"  # a fallback's reason
 is_profiling: Callable[[], bool] = _profiling or (lambda: False)
