@@ -225,11 +225,11 @@ bool set_inherited(char*, size_t, bool) { return false; }
 bool can_share_files() { return sharing_works(); }
 
 // The pages are backed by swap, so there is nothing to reserve.
-char* create_shared(size_t bytes, FileAddress& address, const char*, size_t) {
+char* create_shared(size_t bytes, FileAddress& address, const char* purpose, size_t) {
   start_server();
   const uint64_t identity = new_identity();
   char name[31];  // the most that macOS takes
-  std::snprintf(name, sizeof name, "/fastcollate%x-%x", static_cast<unsigned>(process_id()),
+  std::snprintf(name, sizeof name, "/%.11s%x-%x", purpose, static_cast<unsigned>(process_id()),
                 static_cast<unsigned>(identity));
   Descriptor file{shm_open(name, O_RDWR | O_CREAT | O_EXCL, S_IRUSR | S_IWUSR)};
   if (file.fd < 0) fail(errno, "shm_open");
