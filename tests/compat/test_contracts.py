@@ -2,6 +2,7 @@
 
 import multiprocessing
 import queue
+import random
 import re
 import threading
 from pathlib import Path
@@ -20,6 +21,7 @@ from fastcollate._compat import (
     attribute,
     collation,
     fetching,
+    generator_bytes,
     libraries,
     loaders,
     modes,
@@ -36,6 +38,32 @@ def test_private_names_are_used_nowhere_else():
     for path in package.rglob("*.py"):
         code = re.sub(r'"[^"\n]*"', "", path.read_text("utf-8"))
         assert path.parent.name == "_compat" or not pattern.search(code), path
+
+
+@pytest.mark.parametrize(
+    ("module", "draws"),
+    [
+        (random, [random.random, lambda: random.gauss(0, 1), lambda: random.seed(5)]),
+        (np.random, [np.random.rand, np.random.randn, lambda: np.random.seed(5)]),
+    ],
+)
+def test_fingerprint_changes_with_every_draw_and_only_then(module, draws):
+    uniform, normal, seed = draws
+    for draw in (uniform, normal, normal, normal, seed):
+        before = generator_bytes.fingerprint(module)
+        assert before is not None
+        assert generator_bytes.fingerprint(module) == before
+        draw()
+        assert generator_bytes.fingerprint(module) != before
+
+
+def test_numpys_other_bit_generators_have_no_fingerprint():
+    original = np.random.get_bit_generator()
+    np.random.set_bit_generator(np.random.PCG64(0))
+    try:
+        assert generator_bytes.fingerprint(np.random) is None
+    finally:
+        np.random.set_bit_generator(original)
 
 
 class Functions(TorchFunctionMode):

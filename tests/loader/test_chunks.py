@@ -57,7 +57,7 @@ def test_small_items_share_messages(monkeypatch):
         make(chunk, packed, report)
 
     monkeypatch.setattr(chunks._Chunk, "__init__", count)
-    list(DataLoader(range(20_000), None, num_workers=2))
+    list(DataLoader(Stream(lambda _: iter(range(10_000))), None, num_workers=2))
     assert len(sizes) < 5000
     assert max(sizes) <= chunks.MOST_ITEMS
 
