@@ -22,8 +22,7 @@ from .workload import Entry, Training, Trial, Workload
 
 _ROUND_SECONDS = 0.05  # a round repeats a short step for this long
 _WARM_UP_SECONDS = 0.2
-_COLD_SECONDS = 4  # a contender that has waited this long for its turn warms up again
-_LONG_ROUND_SECONDS = 1  # unless its round is so long that a cold start is little of it
+_COLD_SECONDS = 4  # a longer wait for its turn may cost a contender its buffers: it warms up again
 _LEAST_ROUNDS = 3
 _SETTLE_SECONDS = 0.02  # for the threads of the contender before to stop spinning
 
@@ -82,7 +81,7 @@ def _serve(workload: Workload, entry: Entry, threads: int | None, pipe: Connecti
         pipe.send((repeats * trial.batches, trial.has_workers, setup))
         rested = time.perf_counter() + _COLD_SECONDS
         while pipe.recv():
-            if time.perf_counter() > rested and seconds * trial.batches < _LONG_ROUND_SECONDS:
+            if time.perf_counter() > rested:
                 _time(trial, 1)
             pipe.send((_time(trial, repeats), trial.training() if trial.training else None))
             rested = time.perf_counter() + _COLD_SECONDS
