@@ -105,7 +105,7 @@ def faults(workloads):
         theirs = stock(workload)
         results = [workload["contenders"][OURS], theirs, *map(theirs["allocators"].get, settings)]
         cells = (
-            f"{duration(each['seconds'])}<br>{each['page_faults']:,.0f} faults" if each else ""
+            f"{duration(each['seconds'])}<br>faults: {each['page_faults']:,.0f}" if each else ""
             for each in results
         )
         rows.append([f"`{workload['name']}`", *cells])
