@@ -9,8 +9,10 @@ from pathlib import Path, PurePosixPath
 if sys.platform != "linux":
     import psutil
 
-PROC = Path("/proc")
-CGROUP = Path("/sys/fs/cgroup")
+# On another system, such folders would not be about this process: Wine shows those of its host.
+_ROOT = Path("/" if sys.platform == "linux" else os.devnull)
+PROC = _ROOT / "proc"
+CGROUP = _ROOT / "sys/fs/cgroup"
 
 _UNLIMITED = 1 << 62  # version 1 writes a number this large for no limit
 

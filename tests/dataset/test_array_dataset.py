@@ -1,5 +1,6 @@
 import copy
 import pickle
+import sys
 
 import numpy as np
 import pytest
@@ -200,6 +201,7 @@ def test_memmap_that_its_file_no_longer_shows_pickles_its_contents(path, change)
     assert_same(dataset[:], [torch.from_numpy(np.array(mapped))])
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="needs symlinks, and to rename a mapped file")
 @pytest.mark.parametrize("has_proc", [pytest.param(True, marks=linux_only), False])
 @pytest.mark.parametrize("change", ["rename", "relink"])
 def test_memmap_does_not_follow_its_name_to_another_file(path, change, has_proc, monkeypatch):
