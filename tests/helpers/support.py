@@ -7,6 +7,7 @@ import multiprocessing
 import os
 import subprocess
 import sys
+import sysconfig
 import textwrap
 import threading
 import time
@@ -26,6 +27,9 @@ linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs fork, sig
 UNFORKED = "spawn" if sys.platform == "win32" else "forkserver"  # the quickest that pickles
 # As a string, so that importing this does not initialise CUDA.
 without_accelerator = pytest.mark.skipif("torch.cuda.is_available()", reason="has a GPU")
+# There, an object that another thread drops lasts until its own thread runs, or a collection.
+FREE_THREADED = bool(sysconfig.get_config_var("Py_GIL_DISABLED"))
+frees_at_once = pytest.mark.skipif(FREE_THREADED, reason="an idle worker frees its last batch late")
 
 
 def raw_bytes(tensor):

@@ -14,6 +14,7 @@ import torch
 import fastcollate
 from fastcollate import CollateError, DataLoader
 from support import (
+    FREE_THREADED,
     MODES,
     Forked,
     Numbered,
@@ -77,6 +78,8 @@ def _nothing_is_left():
     before, had = helpers(), descriptors()
     gc.disable()
     yield
+    if FREE_THREADED:
+        gc.collect()
     try:
         assert eventually(lambda: helpers() <= before)
     finally:

@@ -17,6 +17,7 @@ from support import (
     Forked,
     Numbered,
     eventually,
+    frees_at_once,
     intact,
     linux_only,
     loader,
@@ -46,6 +47,7 @@ def drain(source):
     assert all(map(intact, source))
 
 
+@frees_at_once
 @pytest.mark.parametrize("method", [pytest.param("fork", marks=linux_only), UNFORKED])
 def test_one_limit_covers_all_loaders_and_this_process(method):
     fastcollate.configure(memory_limit=24 * MIB)
@@ -64,6 +66,7 @@ def test_limit_of_dead_workers_goes_to_the_next():
     assert counted.unkept == 0
 
 
+@frees_at_once
 def test_loader_that_takes_over_gets_the_memory_of_the_last():
     first, second = (loader(WIDE, persistent_workers=True) for _ in range(2))
     drain(first)
@@ -161,6 +164,7 @@ def resident_bytes_of_file(tensor):
 
 
 @pytest.mark.parametrize("persistent", [False, True])
+@frees_at_once
 def test_one_field_of_a_wide_sample_does_not_keep_its_neighbours(persistent):
     fastcollate.configure(memory_limit=0 if persistent else 1 << 30)
     source = loader(ManyFields(3), batch_size=1, num_workers=1, persistent_workers=persistent)
