@@ -162,12 +162,19 @@ def test_files(tmp_path, suffix):
         TableDataset(tmp_path / "cut")
 
 
-@pytest.mark.parametrize("by_user", [False, pytest.param(True, marks=linux_only)])
-def test_mapped_file_is_not_read_in_and_pickles_as_its_location(tmp_path, by_user):
+@pytest.mark.parametrize(
+    ("by_user", "has_proc"),
+    [(False, False), (False, True), pytest.param(True, True, marks=linux_only)],
+)
+def test_mapped_file_is_not_read_in_and_pickles_as_its_location(
+    tmp_path, by_user, has_proc, monkeypatch
+):
+    if not has_proc:
+        monkeypatch.setattr("fastcollate._system.PROC", tmp_path)
     path = write(pa.table({"x": np.arange(500_000)}), tmp_path / "x.arrow")
     before = pa.total_allocated_bytes()
     source = pa.ipc.open_file(pa.memory_map(str(path))).read_all() if by_user else path
-    pickled = pickle.dumps(TableDataset(source))
+    pickled = pickle.dumps(pickle.loads(pickle.dumps(TableDataset(source))))
     assert len(pickled) < 2000
     assert pickle.loads(pickled)[[499_999, 3]]["x"].tolist() == [499_999, 3]
     assert pa.total_allocated_bytes() - before < 100_000

@@ -30,27 +30,37 @@ class _Region(NamedTuple):
     offset: int  # in the file
 
 
-# For a system that does not list a process's mappings: those of `read_mapped`, by their table.
-_opened: dict[int, tuple[_Region, _File]] = {}
+class _Mapping:
+    """One that we made. Every buffer in it keeps it alive."""
+
+    def __init__(self, file: _File) -> None:
+        self.file, self.whole = file, pa.memory_map(file.path).read_buffer()
+        self.region = _Region(
+            self.whole.address, self.whole.address + self.whole.size, file.path, 0
+        )
+
+
+_opened: weakref.WeakSet[_Mapping] = weakref.WeakSet()  # for a system that does not list mappings
+
+
+def _map(file: _File) -> Any:
+    _opened.add(mapping := _Mapping(file))
+    return pa.foreign_buffer(mapping.whole.address, mapping.whole.size, mapping)
 
 
 def read_mapped(path: str) -> Any:
     """The table in an Arrow file or stream."""
-    path = os.path.realpath(path)
-    whole = pa.memory_map(path).read_buffer()
+    whole = _map(_File.at(os.path.realpath(path)))
     is_file = whole[:6].to_pybytes() == b"ARROW1"
-    table = (pa.ipc.open_file if is_file else pa.ipc.open_stream)(whole).read_all()
-    _opened[id(table)] = _Region(whole.address, whole.address + whole.size, path, 0), _File.at(path)
-    weakref.finalize(table, _opened.pop, id(table))
-    return table
+    return (pa.ipc.open_file if is_file else pa.ipc.open_stream)(whole).read_all()
 
 
 def _regions() -> list[_Region]:
     """The mappings that show what their file has, by address."""
     listed = _system.read(_system.PROC / "self/maps")
     if not listed:
-        known = list(_opened.values())
-        return sorted(r for r, file in known if os.path.isfile(r.path) and _File.at(r.path) == file)
+        known = [each for each in _opened if os.path.isfile(each.file.path)]
+        return sorted(each.region for each in known if _File.at(each.file.path) == each.file)
     regions = []
     for line in listed.splitlines():
         bounds, access, offset, _, _, *path = line.split(None, 5)
@@ -99,6 +109,6 @@ def _open(outline: bytes, places: list[bytes | tuple[_File, int, int]]) -> Any:
         if file not in mapped:
             if _File.at(file.path) != file:
                 raise ArgumentError(f"{file.path} has changed since its table was pickled")
-            mapped[file] = pa.memory_map(file.path).read_buffer()
+            mapped[file] = _map(file)
         buffers.append(mapped[file].slice(start, size))
     return pickle.loads(outline, buffers=buffers)
