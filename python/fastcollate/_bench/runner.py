@@ -79,12 +79,8 @@ def _serve(workload: Workload, entry: Entry, threads: int | None, pipe: Connecti
             seconds = _time(trial, 1)
         repeats = max(1, int(_ROUND_SECONDS / (seconds * trial.batches)))
         pipe.send((repeats * trial.batches, trial.has_workers, setup))
-        rested = time.perf_counter() + _COLD_SECONDS
         while pipe.recv():
-            if time.perf_counter() > rested:
-                _time(trial, 1)
             pipe.send((_time(trial, repeats), trial.training() if trial.training else None))
-            rested = time.perf_counter() + _COLD_SECONDS
     except (EOFError, BrokenPipeError):
         pass
     except Exception:
@@ -102,7 +98,8 @@ class Runner:
         self._rounds: list[float] = []
         self._trainings: list[Training] = []
         self._has_other_goal = any(goal.metric != "seconds" for goal in workload.goals)
-        self._peak = 0
+        self._peak = self._faults = 0
+        self._last_ran = 0.0
         self._idle_seconds = workload.idle_seconds
 
     def __enter__(self) -> "Runner":
@@ -133,7 +130,6 @@ class Runner:
             self._prepare()
         else:
             self._peak = resources.peak_proportional(self._pid, self._prepare)
-        self._faults = resources.page_faults(self._pid)
 
     def _memory(self) -> int:
         return resources.proportional_memory(self._pid, alone=bool(self._idle_seconds))
@@ -162,11 +158,17 @@ class Runner:
 
     def _ask(self) -> Any:
         self._pipe.send(True)
-        return self._answer()
+        answer = self._answer()
+        self._last_ran = time.perf_counter()
+        return answer
 
     def round(self) -> float:
         """Seconds per batch, over one more round."""
+        if time.perf_counter() - self._last_ran > _COLD_SECONDS:
+            self._ask()
+        before = resources.page_faults(self._pid)
         seconds, training = self._ask()
+        self._faults += resources.page_faults(self._pid) - before
         self._rounds.append(seconds)
         if training:
             self._trainings.append(training)
@@ -174,7 +176,6 @@ class Runner:
 
     def summary(self) -> Measurement:
         """Of the rounds so far, which must be two or more."""
-        faults = resources.page_faults(self._pid) - self._faults
         if self._has_workers:
             highest = self._peak or resources.peak_proportional(
                 self._pid, self._ask, alone=bool(self._idle_seconds)
@@ -190,7 +191,7 @@ class Runner:
         result = Measurement(
             median,
             spread,
-            faults / batches,
+            self._faults / batches,
             max(peak, 0),
             self._setup,
             idle,
