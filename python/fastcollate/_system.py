@@ -20,7 +20,7 @@ _UNLIMITED = 1 << 62  # version 1 writes a number this large for no limit
 def read(path: Path) -> str:
     """The text of a system file, or "" if it cannot be read."""
     try:
-        return path.read_text().strip()
+        return os.fsdecode(path.read_bytes()).strip()  # it may list paths
     except OSError:
         return ""
 

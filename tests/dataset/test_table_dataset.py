@@ -1,6 +1,7 @@
 import itertools
 import os
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -12,7 +13,8 @@ from torch.utils.data import ConcatDataset, DataLoader, Subset, default_collate
 
 import fastcollate
 from fastcollate import Collate, CollateError, Concat, Pad, Stack, TableDataset
-from support import assert_same, fetch, linux_only, modes, run_python
+from fastcollate._tables import locations
+from support import assert_same, fetch, linux_only, modes, replaces_mapped_files, run_python
 
 pa = pytest.importorskip("pyarrow")
 ROWS = 40
@@ -181,6 +183,61 @@ def test_mapped_file_is_not_read_in_and_pickles_as_its_location(
     os.utime(path, (1, 1))
     with pytest.raises(CollateError, match="has changed since"):
         pickle.loads(pickled)
+
+
+@pytest.fixture(params=[pytest.param(True, marks=linux_only), False], ids=["proc", "no-proc"])
+def twins(request, tmp_path, monkeypatch):
+    """Two files with other rows, but one size and time, as an archive might leave them."""
+    if not request.param:
+        monkeypatch.setattr("fastcollate._system.PROC", tmp_path)
+    paths = [write(pa.table({"x": np.arange(9) + i}), tmp_path / f"{i}.arrow") for i in (0, 50)]
+    for path in paths:
+        os.utime(path, (1e9, 1e9))
+    return paths
+
+
+@replaces_mapped_files
+@pytest.mark.parametrize("moment", ["before", "while looked up"])
+def test_table_whose_file_is_replaced_pickles_its_rows(twins, moment, monkeypatch):
+    path, other = twins
+    dataset, look_up = TableDataset(path), locations._regular_files
+    if moment == "before":
+        other.replace(path)
+    else:
+        monkeypatch.setattr(
+            locations, "_regular_files", lambda paths: other.replace(path) and look_up(paths)
+        )
+    assert pickle.loads(pickle.dumps(dataset))[:2]["x"].tolist() == [0, 1]
+    assert not other.exists()
+
+
+@replaces_mapped_files
+@pytest.mark.parametrize("moment", ["before", "while opened"])
+def test_pickled_table_does_not_open_another_file(twins, moment, monkeypatch):
+    path, other = twins
+    pickled, open_file = pickle.dumps(dataset := TableDataset(path)), pa.memory_map
+    if moment == "before":
+        other.replace(path)
+    else:
+        monkeypatch.setattr(pa, "memory_map", lambda name: other.replace(path) and open_file(name))
+    with pytest.raises(CollateError, match="has changed since"):
+        pickle.loads(pickled)
+    assert dataset[:2]["x"].tolist() == [0, 1]
+
+
+def test_tables_pickle_while_another_thread_maps_more(twins):
+    held = [TableDataset(twins[0]) for _ in range(20)]
+    with ThreadPoolExecutor(1) as pool:
+        opening = pool.submit(lambda: [TableDataset(twins[1]) for _ in range(200)])
+        while not opening.done():
+            assert pickle.loads(pickle.dumps(held[0]))[:2]["x"].tolist() == [0, 1]
+    assert len(opening.result()) == 200
+
+
+@linux_only
+def test_table_pickles_beside_a_mapped_file_whose_name_is_not_utf8(tmp_path):
+    mapped = np.memmap(tmp_path / os.fsdecode(b"caf\xe9"), np.uint8, "w+", shape=9)
+    assert pickle.loads(pickle.dumps(TableDataset(pa.table({"x": mapped}))))[8] == {"x": 0}
 
 
 @pytest.mark.parametrize(

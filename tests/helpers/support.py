@@ -24,6 +24,7 @@ import fastcollate
 from fastcollate import _core
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs fork, signals or /proc")
+replaces_mapped_files = pytest.mark.skipif(sys.platform == "win32", reason="Windows forbids that")
 UNFORKED = "spawn" if sys.platform == "win32" else "forkserver"  # the quickest that pickles
 # As a string, so that importing this does not initialise CUDA.
 without_accelerator = pytest.mark.skipif("torch.cuda.is_available()", reason="has a GPU")

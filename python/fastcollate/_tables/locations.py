@@ -1,9 +1,12 @@
 """Pickles an Arrow table with each memory-mapped buffer as its place in its file."""
 
 import bisect
+import contextlib
 import os
 import pickle
+import stat
 import weakref
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -14,60 +17,75 @@ from .._errors import ArgumentError
 
 class _File(NamedTuple):
     path: str
+    inode: int
     size: int
     modified: int
 
     @classmethod
-    def at(cls, path: str) -> "_File":
-        status = os.stat(path)
-        return cls(path, status.st_size, status.st_mtime_ns)
+    def of(cls, path: str, status: os.stat_result) -> "_File":
+        return cls(path, status.st_ino, status.st_size, status.st_mtime_ns)
 
 
 class _Region(NamedTuple):
     low: int  # addresses
     high: int
-    path: str
+    file: _File
     offset: int  # in the file
 
 
 class _Mapping:
     """One that we made. Every buffer in it keeps it alive."""
 
-    def __init__(self, file: _File) -> None:
-        self.file, self.whole = file, pa.memory_map(file.path).read_buffer()
-        self.region = _Region(
-            self.whole.address, self.whole.address + self.whole.size, file.path, 0
-        )
+    def __init__(self, path: str) -> None:
+        opened = pa.memory_map(os.fsencode(path))
+        file = _File.of(path, os.fstat(opened.fileno()))  # the name may be another file's by now
+        self.whole = opened.read_buffer()
+        self.region = _Region(self.whole.address, self.whole.address + self.whole.size, file, 0)
+        _opened.add(weakref.ref(self, _opened.discard))
+
+    def buffer(self) -> Any:
+        return pa.foreign_buffer(self.whole.address, self.whole.size, self)
 
 
-_opened: weakref.WeakSet[_Mapping] = weakref.WeakSet()  # for a system that does not list mappings
-
-
-def _map(file: _File) -> Any:
-    _opened.add(mapping := _Mapping(file))
-    return pa.foreign_buffer(mapping.whole.address, mapping.whole.size, mapping)
+# For a system that does not list mappings. A WeakSet cannot be copied while a thread adds to it.
+_opened: set[weakref.ref[_Mapping]] = set()
 
 
 def read_mapped(path: str) -> Any:
     """The table in an Arrow file or stream."""
-    whole = _map(_File.at(os.path.realpath(path)))
+    whole = _Mapping(os.path.realpath(path)).buffer()
     is_file = whole[:6].to_pybytes() == b"ARROW1"
     return (pa.ipc.open_file if is_file else pa.ipc.open_stream)(whole).read_all()
 
 
+def _regular_files(paths: Iterable[str]) -> dict[str, _File]:
+    files = {}
+    for path in set(paths):
+        with contextlib.suppress(OSError):
+            if stat.S_ISREG((status := os.stat(path)).st_mode):
+                files[path] = _File.of(path, status)
+    return files
+
+
+def _listed() -> set[tuple[str, str, str]]:
+    """The bounds, offset and path of each mapping that has no private writes."""
+    rows = (line.split(None, 5) for line in _system.read(_system.PROC / "self/maps").splitlines())
+    shown = "r--p", "r--s", "rw-s"
+    return {(row[0], row[2], row[5]) for row in rows if len(row) == 6 and row[1] in shown}
+
+
 def _regions() -> list[_Region]:
     """The mappings that show what their file has, by address."""
-    listed = _system.read(_system.PROC / "self/maps")
-    if not listed:
-        known = [each for each in _opened if os.path.isfile(each.file.path)]
-        return sorted(each.region for each in known if _File.at(each.file.path) == each.file)
-    regions = []
-    for line in listed.splitlines():
-        bounds, access, offset, _, _, *path = line.split(None, 5)
-        if path and access in ("r--p", "r--s", "rw-s") and os.path.isfile(path[0]):
+    if not (listed := _listed()):
+        known = [mapping.region for each in _opened.copy() if (mapping := each())]
+        files = _regular_files(region.file.path for region in known)
+        return sorted(region for region in known if files.get(region.file.path) == region.file)
+    files, regions = _regular_files(path for _, _, path in listed), []
+    for bounds, offset, path in listed & _listed():  # a file replaced meanwhile has lost its name
+        if path in files:
             low, high = (int(bound, 16) for bound in bounds.split("-"))
-            regions.append(_Region(low, high, path[0], int(offset, 16)))
-    return regions
+            regions.append(_Region(low, high, files[path], int(offset, 16)))
+    return sorted(regions)
 
 
 class Located:
@@ -81,7 +99,6 @@ class Located:
         outline = pickle.dumps(self._table, 5, buffer_callback=buffers.append)
         regions = _regions()
         lows = [region.low for region in regions]
-        files: dict[str, _File] = {}
         places: dict[tuple[int, int], object] = {}  # slices of one array share their buffers
         order = []
         for buffer in map(pa.py_buffer, buffers):
@@ -89,9 +106,7 @@ class Located:
             if key not in places:
                 region = regions[bisect.bisect(lows, start) - 1] if regions else None
                 if size and region and region.low <= start and start + size <= region.high:
-                    if region.path not in files:
-                        files[region.path] = _File.at(region.path)
-                    places[key] = files[region.path], region.offset + start - region.low, size
+                    places[key] = region.file, region.offset + start - region.low, size
                 else:
                     places[key] = buffer.to_pybytes()
             order.append(places[key])
@@ -107,8 +122,8 @@ def _open(outline: bytes, places: list[bytes | tuple[_File, int, int]]) -> Any:
             continue
         file, start, size = place
         if file not in mapped:
-            if _File.at(file.path) != file:
+            if (mapping := _Mapping(file.path)).region.file != file:
                 raise ArgumentError(f"{file.path} has changed since its table was pickled")
-            mapped[file] = _map(file)
+            mapped[file] = mapping.buffer()
         buffers.append(mapped[file].slice(start, size))
     return pickle.loads(outline, buffers=buffers)
