@@ -325,17 +325,20 @@ def test_pyarrow_is_needed_only_for_tables():
 def test_forked_workers_add_little_to_a_long_list():
     printed = run_python("""
         import os, warnings, torch, fastcollate, pyarrow
-        from fastcollate._bench.resources import proportional_memory
+        from fastcollate._bench.resources import PROC, family, read_table
+        def memory():  # without the libraries, of which our share depends on what else runs
+            tables = [read_table(PROC / f"{pid}/smaps_rollup") for pid in family(os.getpid())]
+            return sum(table["Pss"] - table["Pss_File"] for table in tables)
         warnings.simplefilter("ignore")
-        start = proportional_memory(os.getpid())
+        start = memory()
         records = [{"id": n, "x": [n / 2, n / 3], "name": f"row {n}"} for n in range(2_000_000)]
-        size = proportional_memory(os.getpid()) - start
+        size = memory() - start
         dataset = fastcollate.TableDataset(records)
-        start = proportional_memory(os.getpid())
+        start = memory()
         options = dict(num_workers=4, persistent_workers=True, collate_fn=fastcollate.pad)
         loader = fastcollate.DataLoader(dataset, 1024, shuffle=True, **options)
         assert sum(len(batch["name"]) for batch in loader) == len(records)
-        print((proportional_memory(os.getpid()) - start) / size)
+        print((memory() - start) / size)
     """)
     assert float(printed) < 0.1
 
