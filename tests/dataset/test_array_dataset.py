@@ -1,6 +1,5 @@
 import copy
 import pickle
-import sys
 
 import numpy as np
 import pytest
@@ -23,7 +22,7 @@ from fastcollate import (
 )
 from fastcollate._batch.columns import Selection
 from strategies import NUMPY_DTYPES, plain, random_ndarray, seeds, shapes
-from support import Counts, assert_same, fetch, linux_only, modes
+from support import Counts, assert_same, fetch, linux_only, modes, replaces_mapped_files
 
 
 @given(seeds, shapes.filter(lambda shape: shape and shape[0]), st.sampled_from(NUMPY_DTYPES))
@@ -201,7 +200,7 @@ def test_memmap_that_its_file_no_longer_shows_pickles_its_contents(path, change)
     assert_same(dataset[:], [torch.from_numpy(np.array(mapped))])
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="needs symlinks, and to rename a mapped file")
+@replaces_mapped_files
 @pytest.mark.parametrize("has_proc", [pytest.param(True, marks=linux_only), False])
 @pytest.mark.parametrize("change", ["rename", "relink"])
 def test_memmap_does_not_follow_its_name_to_another_file(path, change, has_proc, monkeypatch):

@@ -14,9 +14,18 @@ import pytest
 import torch
 from torch.utils import data as stock
 
-from fastcollate import DataLoader
+from fastcollate import ArrayDataset, DataLoader
 from fastcollate._loader.workers import results
-from support import MODES, UNFORKED, Numbered, assert_same, linux_only, modes, row
+from support import (
+    MODES,
+    UNFORKED,
+    Numbered,
+    assert_same,
+    linux_only,
+    modes,
+    replaces_mapped_files,
+    row,
+)
 
 
 @modes("processes", "split", chunks=MODES["processes"] | {"batch_size": None})
@@ -198,3 +207,27 @@ def test_views_of_a_memmap_share_one_mapping_however_large_it_is(tmp_path, size)
     views = [mapped[at << 20 : (at + 1) << 20] for at in range(8)]
     options = {"collate_fn": kind_and_mappings, "multiprocessing_context": UNFORKED}
     assert list(DataLoader(views, 8, num_workers=1, **options)) == [({np.memmap}, 1)]
+
+
+class Replacing:
+    """Puts another file in the place of one, as a worker unpickles this."""
+
+    def __init__(self, *paths):
+        self.paths = paths
+
+    def __reduce__(self):
+        return os.replace, self.paths
+
+
+@replaces_mapped_files
+@pytest.mark.slow
+@pytest.mark.parametrize("wrap", [list, ArrayDataset])
+def test_worker_does_not_map_a_file_that_was_replaced_as_it_started(tmp_path, wrap, capfd):
+    for name, value in ("old.npy", 1), ("new.npy", 2):
+        np.save(tmp_path / name, np.full((2, 1 << 20), value, np.uint8))
+    dataset = Numbered()
+    dataset.first = Replacing(tmp_path / "new.npy", tmp_path / "old.npy")
+    dataset.second = wrap(np.load(tmp_path / "old.npy", "r"))
+    with pytest.raises(RuntimeError, match="exited unexpectedly"):
+        list(DataLoader(dataset, num_workers=1, multiprocessing_context="spawn"))
+    assert "old.npy was replaced" in capfd.readouterr().err

@@ -1,9 +1,11 @@
 """Pickles an array as no more than the memory that it shows: a memmap as its place in the file."""
 
+import contextvars
 import ctypes
 import mmap
 import os
 import re
+from multiprocessing.context import get_spawning_popen
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +16,8 @@ from .._memory import fallbacks
 
 _PAGE = 4096
 _LARGE_BYTES = 1 << 20  # finding the file of a smaller one takes longer than copying it
+
+for_workers = contextvars.ContextVar("for_workers", default=False)  # set while pickling for them
 
 Array = np.ndarray[Any, Any]
 
@@ -62,6 +66,16 @@ def _seems_unchanged(mapped: "np.memmap[Any, Any]") -> bool:
     return same and mapped.mode != "c"
 
 
+def _find(mapped: "np.memmap[Any, Any]") -> tuple[str, int | None] | None:
+    """A worker must map this very file, so it gets the inode too. A stored pickle may be moved."""
+    if (path := _file_of(mapped)) is None:
+        return None
+    if not (for_workers.get() or get_spawning_popen()):
+        return path, None
+    inode = os.stat(path).st_ino
+    return (path, inode) if _file_of(mapped) == path else None
+
+
 class _Location(NamedTuple):
     filename: str
     mode: Any
@@ -71,6 +85,7 @@ class _Location(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: Any
+    inode: int | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _open, tuple(self)
@@ -81,6 +96,8 @@ def _open(*fields: Any) -> Array:
     if os.path.getsize(at.filename) < at.start + at.size:  # NumPy would fill a writable one up
         raise ArgumentError(f"{at.filename} has shrunk since its memmap was pickled")
     mapped = np.memmap(at.filename, np.uint8, at.mode, at.start, (at.size,))
+    if at.inode not in (None, os.stat(at.filename).st_ino):
+        raise ArgumentError(f"{at.filename} was replaced while a worker was starting")
     return np.ndarray(at.shape, at.dtype, mapped, at.first, at.strides)
 
 
@@ -132,8 +149,10 @@ def _private_location(mapped: "np.memmap[Any, Any]") -> _Location | None:
     mode, size = "r" if mapped.mode == "r" else "c", mapped.nbytes
     if mode == "c" and size > _system.total_memory() // 2:  # the system would refuse to map it
         return None
-    path = _file_of(mapped)
-    return _Location(path, mode, mapped.offset, size, 0, (size,), (1,), np.uint8) if path else None
+    if (found := _find(mapped)) is None:
+        return None
+    path, inode = found
+    return _Location(path, mode, mapped.offset, size, 0, (size,), (1,), np.uint8, inode)
 
 
 def for_pickling(array: Any) -> Any:
@@ -141,10 +160,11 @@ def for_pickling(array: Any) -> Any:
     if type(array) not in (np.ndarray, np.memmap) or not array.size or array.dtype.hasobject:
         return array
     if (mapped := _mapping_of(array)) is not None:
-        if (path := _file_of(mapped)) is not None:
+        if (found := _find(mapped)) is not None:
+            path, inode = found
             mode = "r+" if mapped.mode == "w+" else mapped.mode  # which would empty the file
             place = mapped.offset, mapped.nbytes, array.ctypes.data - mapped.ctypes.data
-            return _Location(path, mode, *place, array.shape, array.strides, array.dtype)
+            return _Location(path, mode, *place, array.shape, array.strides, array.dtype, inode)
         fallbacks.count("memmap pickled by value", "its file is gone, or no longer shows it")
     reaches = [(size - 1) * stride for size, stride in zip(array.shape, array.strides, strict=True)]
     low = array.ctypes.data + sum(reach for reach in reaches if reach < 0)

@@ -136,6 +136,7 @@ class PickledDataset:
             self._file: IO[bytes] = open(os.memfd_create("fastcollate-dataset"), "w+b")  # noqa: SIM115
         else:
             self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        token = memmap.for_workers.set(True)
         try:
             pickler = _Pickler(output := io.BytesIO(), self._file)
             pickler.dump((contents, pickler.classes))  # the second fills while the first is pickled
@@ -145,6 +146,8 @@ class PickledDataset:
         except BaseException:
             self.close()
             raise
+        finally:
+            memmap.for_workers.reset(token)
         self._attachments = pickler.attachments
 
     def close(self) -> None:
