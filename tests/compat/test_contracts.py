@@ -57,6 +57,17 @@ def test_fingerprint_changes_with_every_draw_and_only_then(module, draws):
         assert generator_bytes.fingerprint(module) != before
 
 
+@pytest.mark.parametrize(
+    ("module", "kind"), [(random, random.Random), (np.random, np.random.RandomState)]
+)
+def test_fingerprint_follows_the_generator_whose_state_is_saved(module, kind, monkeypatch):
+    draw = module.random
+    monkeypatch.setattr(module, "random", kind(0).random)
+    before = generator_bytes.fingerprint(module)
+    draw()
+    assert generator_bytes.fingerprint(module) != before
+
+
 def test_numpys_other_bit_generators_have_no_fingerprint():
     original = np.random.get_bit_generator()
     np.random.set_bit_generator(np.random.PCG64(0))

@@ -72,6 +72,15 @@ class Quiet(Augmented):
     pass
 
 
+def test_editing_a_state_changes_no_later_one():
+    loader = DataLoader(Augmented(), 2)
+    batches = iter(loader)
+    next(batches)
+    expected = stored(loader.state_dict())
+    loader.state_dict()["random"]["numpy"]["state"]["pos"] = -1
+    assert loader.state_dict() == expected
+
+
 def random_dataset(mode):
     return Quiet() if mode.get("worker_method") else Augmented()
 

@@ -34,6 +34,10 @@ def shows_draws() -> bool:
         seen += _read(python), _read(numpy)
         python.gauss(0, 1)
         numpy.standard_normal()
+    for seed in (1, 2):  # which leave the position alike
+        python.seed(seed)
+        numpy.seed(seed)
+        seen += _read(python), _read(numpy)
     return len(set(seen)) == len(seen)
 
 
@@ -41,4 +45,5 @@ def fingerprint(module: object) -> object:
     """For `random` or `numpy.random`, a value that changes whenever its state does. Else None."""
     if module not in (random, np.random) or not shows_draws():
         return None
-    return _read(getattr(module.random, "__self__", None))
+    state_of = random.getstate if module is random else np.random.get_state
+    return _read(getattr(state_of, "__self__", None))

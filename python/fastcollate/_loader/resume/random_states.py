@@ -12,7 +12,6 @@ from ..._compat.generator_bytes import fingerprint
 States = dict[str, Any]
 GLOBAL: dict[str, Any] = {"torch": torch.default_generator, "python": random, "numpy": np.random}
 KINDS = torch.Generator, random.Random, np.random.Generator, np.random.RandomState
-_latest: dict[object, tuple[object, Any]] = {}  # by module: a fingerprint, and the state then
 
 
 def _plain(value: Any) -> Any:
@@ -50,20 +49,28 @@ def set_state(generator: Any, state: Any) -> None:
         generator.set_state(_with_arrays(state))
 
 
-def _current_state(generator: Any) -> Any:
-    """A worker asks after every batch, and most datasets leave most generators alone."""
-    if (now := fingerprint(generator)) is None:
-        return state_of(generator)
-    then, state = _latest.get(generator, (None, None))
-    if now != then:
-        state = state_of(generator)
-        if fingerprint(generator) == now:  # or another thread has drawn meanwhile
-            _latest[generator] = now, state
-    return state
-
-
 def capture(generators: Mapping[str, Any] = GLOBAL) -> States:
-    return {name: _current_state(generator) for name, generator in generators.items()}
+    return {name: state_of(generator) for name, generator in generators.items()}
+
+
+class Watcher:
+    """Captures the global generators after every batch. Most datasets leave most of them alone."""
+
+    def __init__(self) -> None:
+        self._latest: dict[str, tuple[object, Any]] = {}  # a fingerprint, and the state then
+
+    def capture(self) -> States:
+        return {name: self._state(name, generator) for name, generator in GLOBAL.items()}
+
+    def _state(self, name: str, generator: Any) -> Any:
+        if (now := fingerprint(generator)) is None:
+            return state_of(generator)
+        then, state = self._latest.get(name, (None, None))
+        if now != then:
+            state = state_of(generator)
+            if fingerprint(generator) == now:  # or another thread has drawn meanwhile
+                self._latest[name] = now, state
+        return state
 
 
 def restore(states: States, generators: Mapping[str, Any] = GLOBAL) -> None:

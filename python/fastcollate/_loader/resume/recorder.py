@@ -125,10 +125,14 @@ class Recorder:
         self._resumed, self._start = resumed, Reader()
         self._known: States | None = None  # to the consumer
         self._iterator: object = None
+        self._watcher = random_states.Watcher()
         self.reads = 0
 
     def _capture(self) -> States:
-        return random_states.capture() if self._owns_random else {}
+        if not self._owns_random:
+            return {}
+        # The watcher keeps what it returns, and only a worker's states reach the user as copies.
+        return self._watcher.capture() if get_worker_info() else random_states.capture()
 
     def begin(self) -> None:
         resumed, self._resumed = self._resumed, []
