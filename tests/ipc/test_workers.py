@@ -198,7 +198,7 @@ def test_batches_take_no_room_in_dev_shm():
 def test_more_batches_and_fields_than_descriptors():
     printed = run_python("""
         import resource
-        from support import UNFORKED, Numbered, intact, loader
+        from support import Numbered, intact, loader
         resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
         print(all(map(intact, list(loader(Numbered(1200))))))
         wide = [[Numbered()[i]] * 150 for i in range(12)]
@@ -207,19 +207,20 @@ def test_more_batches_and_fields_than_descriptors():
     assert printed.split() == ["True", "True"]
 
 
-@linux_only
 @pytest.mark.slow
 def test_killed_worker_gives_an_error_and_leaves_its_batches():
     printed = run_python("""
         import multiprocessing, signal
-        from support import UNFORKED, Numbered, intact, loader
+        from support import Numbered, intact, loader
         source = loader(Numbered(4000), timeout=0)  # torch then looks at its workers every 5 s
         batches = iter(source)
         held = [next(batches) for _ in range(4)]
-        handler = signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # torch's raises anywhere
+        if hasattr(signal, "SIGCHLD"):  # torch's handler raises anywhere
+            handler = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         (victim := multiprocessing.active_children()[0]).kill()
         victim.join()
-        signal.signal(signal.SIGCHLD, handler)
+        if hasattr(signal, "SIGCHLD"):
+            signal.signal(signal.SIGCHLD, handler)
         try:
             assert all(map(intact, batches))
         except RuntimeError as error:
@@ -234,7 +235,7 @@ def test_killed_worker_gives_an_error_and_leaves_its_batches():
 @pytest.mark.slow
 def test_nothing_outlives_an_interrupted_consumer(how):
     command = python_command("""
-        from support import UNFORKED, Numbered, loader
+        from support import Numbered, loader
         for step, batch in enumerate(loader(Numbered(10**8))):
             if step == 10:
                 print(flush=True)
