@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -24,6 +25,7 @@ from support import (
     modes,
     row,
     rows,
+    slab_mappings,
 )
 
 MIB = 1 << 20
@@ -31,7 +33,9 @@ WIDE = Numbered(128, MIB // 4)  # a batch of four has 4 MiB
 
 
 def slab_bytes():
-    """In the files that this process and its workers have open."""
+    """In the files that this process and its workers have open. Only Linux lists those."""
+    if sys.platform != "linux":
+        return stats()["bytes_idle"] + stats()["bytes_in_use"]
     sizes = {}
     for process in psutil.Process(), *psutil.Process().children(recursive=True):
         with contextlib.suppress(OSError):
@@ -151,7 +155,7 @@ def test_wide_samples_share_files_and_are_recycled():
     assert all(fields_intact(batch, index) for index, batch in enumerate(source))
     assert counted.unkept == 0
     assert counted.allocated <= 5 * 400
-    assert Path("/proc/self/maps").read_text().count("memfd:fastcollate") < 60
+    assert slab_mappings() < 60
 
 
 def resident_bytes_of_file(tensor):
@@ -163,6 +167,7 @@ def resident_bytes_of_file(tensor):
     raise LookupError
 
 
+@linux_only
 @pytest.mark.parametrize("persistent", [False, True])
 @frees_at_once
 def test_one_field_of_a_wide_sample_does_not_keep_its_neighbours(persistent):
