@@ -71,10 +71,14 @@ def drain(source):
         assert intact(batch)
 
 
+@pytest.fixture(autouse=True, scope="module")
+def _first_use():
+    list(DataLoader([1], num_workers=1))  # multiprocessing keeps a descriptor from its first use
+
+
 @pytest.fixture(autouse=True)
 def _nothing_is_left():
     """Without the garbage collector's help."""
-    list(DataLoader([1], num_workers=1))  # multiprocessing keeps a descriptor from its first use
     before, had = helpers(), descriptors()
     gc.disable()
     yield
