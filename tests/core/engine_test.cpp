@@ -213,6 +213,30 @@ TEST_CASE("streaming less than a cache line writes no more than that") {
   }
 }
 
+TEST_CASE("streaming copies its bytes alone, from anywhere in a page") {
+  constexpr size_t kPage = 4096;
+  Random random(6);
+  const Bytes source = noise(random, 12 * kPage);
+  const size_t page_start = (0 - reinterpret_cast<uintptr_t>(source.data())) % kPage;
+  for (const Kernels* kernels : supported_kernels()) {
+    for (const size_t offset : {0, 1, 63, 64, 2000, 4032, 4033, 4095}) {
+      const char* from = &source[page_start + offset];
+      // Around the lengths at which one and two groups of four whole pages first fit.
+      for (const size_t whole : {5 * kPage - offset, 9 * kPage - offset}) {
+        for (const size_t bytes : {whole - 64, whole - 1, whole, whole + 1, whole + 64}) {
+          for (size_t skew = 0; skew < kCacheLine; skew += 21) {
+            Bytes output(bytes + 2 * kCacheLine, kUntouched), expected = output;
+            std::copy_n(from, bytes, &expected[skew]);
+            kernels->stream(&output[skew], from, bytes);
+            kernels->fence();
+            CHECK((output == expected));
+          }
+        }
+      }
+    }
+  }
+}
+
 TEST_CASE("random layouts match the naive copy") {
   for (int seed = 0; seed < (kThreadSanitizer ? 40 : 400); ++seed) {
     CAPTURE(seed);

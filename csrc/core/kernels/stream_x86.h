@@ -32,6 +32,12 @@ void stream(char* dst, const char* src, size_t bytes) {
     if constexpr (ThroughCache) prefetch(dst, offset + ahead);
     MoveLine(dst + offset, src + offset);
   };
+  const auto move_until = [&](size_t end) {
+    for (; at + kCacheLine <= end; at += kCacheLine) move(at, (ThroughCache ? 4 : 1) * kAhead);
+  };
+  // The lockstep starts where a page of the source does: the prefetcher starts anew at each.
+  const size_t first_page = at + (0 - reinterpret_cast<uintptr_t>(src + at)) % kPage;
+  if (first_page + kPages * kPage <= bytes) move_until(first_page + kCacheLine - 1);
   for (; at + kPages * kPage <= bytes; at += kPages * kPage) {
     for (size_t offset = 0; offset < kPage; offset += kBurst) {
       const size_t ahead = offset + kAhead < kPage ? kAhead : kAhead + (kPages - 1) * kPage;
@@ -42,7 +48,7 @@ void stream(char* dst, const char* src, size_t bytes) {
       }
     }
   }
-  for (; at + kCacheLine <= bytes; at += kCacheLine) move(at, (ThroughCache ? 4 : 1) * kAhead);
+  move_until(bytes);
   if (at < bytes) std::memcpy(dst + at, src + at, bytes - at);
 }
 
