@@ -1,6 +1,7 @@
 """Workers under spawn and forkserver."""
 
 import collections
+import gc
 import multiprocessing
 import os
 import queue
@@ -14,13 +15,16 @@ import pytest
 import torch
 from torch.utils import data as stock
 
-from fastcollate import ArrayDataset, DataLoader
+from fastcollate import ArrayDataset, CollateError, DataLoader, tune
 from fastcollate._loader.workers import results
+from fastcollate._tuning import isolation
 from support import (
     MODES,
     UNFORKED,
     Numbered,
     assert_same,
+    descriptors,
+    eventually,
     linux_only,
     modes,
     replaces_mapped_files,
@@ -104,6 +108,34 @@ def test_more_tensors_than_forkserver_has_descriptors_for():
     ]
     source = DataLoader(samples, 100, num_workers=2, multiprocessing_context=UNFORKED)
     assert_same(list(source), list(stock.DataLoader(samples, 100)))
+
+
+class Fatal(Numbered):
+    """Ends the process that unpickles it, before that has taken its pipes."""
+
+    def __reduce__(self):
+        return os._exit, (3,)
+
+
+@pytest.mark.slow
+def test_worker_that_dies_as_it_starts_leaves_no_pipe_open():
+    def load():
+        with pytest.raises(RuntimeError, match="worker"):
+            list(DataLoader(Fatal(), num_workers=1, multiprocessing_context="spawn"))
+
+    load()  # multiprocessing keeps descriptors from its first use
+    gc.collect()
+    before = descriptors()
+    load()
+    gc.collect()
+    assert eventually(lambda: descriptors() <= before)
+
+
+@pytest.mark.slow
+def test_trial_that_dies_as_it_starts_is_an_error(monkeypatch):
+    monkeypatch.setattr(isolation, "CAN_FORK", False)
+    with pytest.raises(CollateError, match="trial died"):
+        tune(DataLoader(Fatal(), 8))
 
 
 @pytest.mark.filterwarnings("ignore:Got pickle error")

@@ -19,6 +19,7 @@ from multiprocessing import reduction
 from multiprocessing.connection import Connection
 from typing import Any
 
+from .._compat.processes import give_on_start
 from . import allocators
 from .workload import START_METHOD
 
@@ -38,6 +39,7 @@ class Children:
     def start(self, pickled: bytes, pipe: Connection) -> int:
         """Calls a pickled `Target` with `pipe` in a new process, and returns its pid."""
         context: Any = multiprocessing.get_context(START_METHOD)
+        give_on_start(pipe)
         process = context.Process(target=_run, args=(pickled, pipe))
         process.start()
         self._running[process.pid] = process

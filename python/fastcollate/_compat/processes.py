@@ -2,14 +2,34 @@
 
 import contextlib
 import multiprocessing
+import sys
 from collections.abc import Callable
 from multiprocessing.connection import Connection
+from multiprocessing.context import get_spawning_popen
 from multiprocessing.queues import Queue
 from typing import Any
 
 from . import attribute
 
 _FEATURE = "loading in worker processes"
+
+if sys.platform == "win32":
+    from multiprocessing.connection import PipeConnection
+
+    class _GivenEnd(PipeConnection):
+        def __reduce__(self) -> tuple[Any, ...]:
+            handle = get_spawning_popen().duplicate_for_child(self.fileno())
+            return PipeConnection, (handle, self.readable, self.writable)
+
+
+def give_on_start(*ends: Connection) -> None:
+    """Makes a child own its copies of these from its start, so that they close when it dies.
+
+    On Windows they would otherwise stay open in the parent until the child had unpickled them.
+    """
+    if sys.platform == "win32":
+        for end in ends:
+            end.__class__ = _GivenEnd
 
 
 def inherited_settings() -> dict[str, Any] | None:

@@ -20,6 +20,7 @@ import cloudpickle
 import numpy as np
 import torch
 
+from .._compat.processes import give_on_start
 from .._errors import ArgumentError, WorkerError
 from .._ipc import orphans
 from .._ipc.pickled_dataset import PickledDataset, tensors_copied
@@ -57,6 +58,7 @@ class Isolation:
         descriptors, start = inherited.open_descriptors() if CAN_FORK else None, time.perf_counter()
         call: Any = (function, value) if CAN_FORK else _pickled(function, value)
         reading, writing = multiprocessing.Pipe(duplex=False)
+        give_on_start(writing)
         context: Any = multiprocessing.get_context("fork" if CAN_FORK else "spawn")
         child = context.Process(target=_serve, args=(call, writing, descriptors))
         with reading:

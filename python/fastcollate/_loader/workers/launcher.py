@@ -84,9 +84,10 @@ class Launcher(BaseContext):
         if not self._asked_for_results:  # torch makes that queue first
             self._asked_for_results = True
             return self.results
-        self.task_queues.append(self._context.Queue())
-        processes.ignore_broken_pipe(self.task_queues[-1])
-        return self.task_queues[-1]
+        self.task_queues.append(tasks := self._context.Queue())
+        processes.ignore_broken_pipe(tasks)
+        processes.give_on_start(*processes.pipe_of(tasks))
+        return tasks
 
     def Event(self) -> Any:
         return _Flag(self._context)

@@ -50,6 +50,7 @@ class Results:
         """For the next worker. Earlier ones must have been started."""
         self.seal()
         self._queues.append(new := context.Queue())
+        processes.give_on_start(*processes.pipe_of(new))
         self._open[processes.pipe_of(new)[0]] = len(self._queues) - 1
         return new
 
