@@ -1,4 +1,4 @@
-"""What programs and pickles from the release at commit 968c609 rely on."""
+"""What programs and pickles from the releases at commits 968c609 and 21f8b53 rely on."""
 
 import inspect
 import pickle
@@ -11,14 +11,14 @@ import fastcollate
 import stored_objects
 from support import assert_same, run_python
 
-STORED = Path(__file__).parents[1] / "stored/968c609.pickle"
+STORED = Path(__file__).parents[1] / "stored"
 
 
-@pytest.fixture
-def stored(tmp_path, monkeypatch):
+@pytest.fixture(params=["968c609", "21f8b53"])
+def stored(request, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     np.save("grid.npy", stored_objects.GRID)
-    return pickle.loads(STORED.read_bytes())
+    return pickle.loads((STORED / f"{request.param}.pickle").read_bytes())
 
 
 @pytest.mark.parametrize("name", stored_objects.collate_functions())
@@ -38,6 +38,18 @@ def test_stored_datasets_load(stored):
 def test_stored_loaders_iterate(stored):
     for name, fresh in stored_objects.loaders().items():
         assert_same(list(stored["loaders"][name]), list(fresh))
+
+
+@pytest.mark.parametrize("stored", ["21f8b53"], indirect=True)
+@pytest.mark.parametrize(
+    "library", ["torch", "pyarrow", "torchvision", pytest.param("datasets", marks=pytest.mark.slow)]
+)
+def test_stored_tables_windows_and_used_loaders_give_the_stored_batches(stored, library):
+    pytest.importorskip(library)
+    sources = [each for needed, *each in stored["sources"].values() if needed == library]
+    assert sources
+    for pickled, batches in sources:
+        assert_same(stored_objects.epoch(pickle.loads(pickled)), batches)
 
 
 def test_stored_report_and_error(stored):
