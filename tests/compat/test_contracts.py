@@ -1,9 +1,11 @@
 """Each private name does what we rely on it for."""
 
 import multiprocessing
+import os
 import queue
 import random
 import re
+import signal
 import threading
 from pathlib import Path
 
@@ -253,6 +255,23 @@ def test_worker_pool_runs_tasks_and_stops(abruptly):
         assert pool.receive() == (("key", index), expected)
     pool.kill([worker], 5) if abruptly else pool.stop()
     assert (dismissed, worker.exitcode) == ({0}, 0)
+
+
+@linux_only
+def test_worker_pool_is_not_watched_by_torchs_signal_handler():
+    dismissed, before = set(), set(multiprocessing.active_children())
+    pool = worker_pool.WorkerPool(dismissed, repr)
+    pool.start(
+        loaders.stock_loader("ab", (), False, num_workers=1, prefetch_factor=2, timeout=0.01)
+    )
+    (worker,) = set(multiprocessing.active_children()) - before
+    worker.kill()
+    os.waitid(os.P_PID, worker.pid, os.WEXITED | os.WNOWAIT)
+    signal.raise_signal(signal.SIGCHLD)
+    with pytest.raises(RuntimeError, match="exited unexpectedly"):
+        pool.receive()
+    assert not dismissed
+    pool.kill([worker], 5)
 
 
 def test_queue_internals():

@@ -10,7 +10,6 @@ import contextlib
 import gc
 import os
 import random
-import signal
 import warnings
 import zlib
 from pathlib import Path
@@ -96,10 +95,8 @@ class Stress:
             return  # torch's own loader can hang on a lock that a killed worker holds
         if workers := getattr(self.runs[slot][1], "_workers", None):
             self.kills += 1
-            handler = signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # torch's raises anywhere
             (victim := self.random.choice(workers)).kill()
             victim.join()
-            signal.signal(signal.SIGCHLD, handler)
             with contextlib.suppress(RuntimeError):
                 assert all(map(intact, self.runs[slot][1]))
             self.break_out(slot)

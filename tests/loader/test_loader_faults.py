@@ -2,17 +2,24 @@ import functools
 import gc
 import multiprocessing
 import os
+import queue
+import re
 import signal
 import subprocess
+import sys
 import threading
 import time
 
 import psutil
 import pytest
 import torch
+from torch.utils.data.datapipes.map import SequenceWrapper
 
 import fastcollate
 from fastcollate import CollateError, DataLoader
+from fastcollate._compat.worker_pool import WORKER_LOST
+from fastcollate._loader.workers import launcher
+from fastcollate._loader.workers.results import Results
 from support import (
     FREE_THREADED,
     MODES,
@@ -113,37 +120,129 @@ def test_loop_that_ends_on_an_error_stops_its_workers(mode):
         drain(make(Faulty("raise"), mode))
 
 
+KILLED = "exit code" if sys.platform == "win32" else r"killed by signal: Killed.* \(SIGKILL\)"
+
+
 @with_processes
 @persistence
-@pytest.mark.parametrize("fault", ["die", "exit"])
-def test_dead_worker_is_an_error(mode, persistent, fault):
+@pytest.mark.parametrize(
+    ("fault", "cause"), [("die", KILLED), ("exit", "with exit code 0")], ids=["die", "exit"]
+)
+def test_dead_worker_is_an_error_that_names_the_cause(mode, persistent, fault, cause):
     source = make(dataset := Faulty(fault), mode, persistent_workers=persistent)
-    with pytest.raises(RuntimeError, match="worker"):
+    with pytest.raises(CollateError, match=cause):
         drain(source)
     dataset.armed.zero_()
     check_epoch(source)
 
 
+def kill_unnoticed(worker, name="SIGKILL"):
+    """Leaves the exit code uncollected, and has torch's signal handler look for it."""
+    os.kill(worker.pid, signal.Signals[name])
+    os.waitid(os.P_PID, worker.pid, os.WEXITED | os.WNOWAIT)
+    signal.raise_signal(signal.SIGCHLD)
+
+
 @linux_only
 @with_processes
-def test_worker_that_died_between_epochs_is_replaced(mode):
+def test_workers_that_died_between_epochs_give_one_error_and_are_replaced(mode):
     source = make(Numbered(), mode, persistent_workers=True)
     check_epoch(source)
-
-    def kill_and_wait():
-        source._iterator._workers[0].kill()
-        time.sleep(30)
-
-    with pytest.raises(RuntimeError, match="killed"):  # from torch's SIGCHLD handler
-        kill_and_wait()
+    for worker in source._iterator._workers:
+        kill_unnoticed(worker)
+    with pytest.raises(CollateError, match=KILLED):
+        iter(source)
     check_epoch(source)
 
 
 @linux_only
-def test_worker_killed_in_the_middle_of_a_message_does_not_hang_another_thread():
-    batches = iter(DataLoader(["x" * (1 << 20)] * 8, num_workers=2))
+def test_worker_that_ctrl_c_ended_between_epochs_is_replaced_without_an_error():
+    source = make(Numbered(), MODES["processes"], persistent_workers=True)
+    check_epoch(source)
+    kill_unnoticed(source._iterator._workers[0], "SIGINT")
+    check_epoch(source)
+
+
+@linux_only
+@pytest.mark.parametrize("taken", [1, 12], ids=["first step", "last step"])
+@pytest.mark.parametrize("kind", ["dataset", "DataPipe"])
+def test_death_during_a_step_is_raised_once_and_by_the_loader(kind, taken):
+    dataset = Numbered() if kind == "dataset" else SequenceWrapper(Numbered())
+    batches = iter(make(dataset, MODES["processes"], persistent_workers=True))
+    assert all(intact(next(batches)) for _ in range(taken))
+    for worker in batches._workers:
+        kill_unnoticed(worker)
+    with pytest.raises(CollateError, match=KILLED):
+        drain(batches)
+    signal.raise_signal(signal.SIGCHLD)
+
+
+def die_slowly(_):
+    """Loses its pipe well before it has an exit code, as a process on a busy machine does."""
+    launcher._results._writer.close()
+    time.sleep(1.2)
+    os._exit(7)
+
+
+def test_exit_code_is_awaited_after_the_pipe_has_ended():
+    with pytest.raises(CollateError, match="with exit code 7"):
+        list(DataLoader([0], num_workers=1, collate_fn=die_slowly))
+
+
+def lose_sender(pid):
+    threading.Timer(0.1, psutil.Process(pid).kill).start()
+    raise ConnectionResetError
+
+
+class InDyingWorkersMemory:
+    def __init__(self, _):
+        self.pid = os.getpid()
+
+    def __reduce__(self):
+        return lose_sender, (self.pid,)
+
+
+def test_batch_that_is_lost_with_its_worker_names_the_death():
+    with pytest.raises(CollateError, match=KILLED):
+        list(DataLoader([0], num_workers=1, collate_fn=InDyingWorkersMemory))
+
+
+@linux_only
+def test_death_that_torch_notices_first_names_the_signal(monkeypatch):
+    def nothing_comes(self, timeout):
+        raise queue.Empty
+
+    batches = iter(make(Numbered(), MODES["processes"]))
+    monkeypatch.setattr(Results, "get", nothing_comes)
+    kill_unnoticed(batches._workers[1])
+    with pytest.raises(CollateError, match=KILLED):
+        next(batches)
+
+
+@linux_only
+def test_death_is_a_message_so_that_a_pin_thread_passes_it_on():
+    batches = iter(DataLoader([], num_workers=1))
+    (worker,) = batches._workers
+    kill_unnoticed(worker)
+    key, words = batches._processes.launcher.results.get(timeout=30)
+    assert key is WORKER_LOST
+    assert re.search(f"pid {worker.pid}.*{KILLED}", words)
+
+
+def long_text_after_forking(_):
+    if os.fork() == 0:
+        time.sleep(600)
+        os._exit(0)
+    return "x" * (1 << 20)
+
+
+@linux_only
+@pytest.mark.parametrize("has_child", [False, True])
+def test_worker_killed_in_the_middle_of_a_message_does_not_hang_another_thread(has_child):
+    collate = long_text_after_forking if has_child else None
+    batches = iter(DataLoader(["x" * (1 << 20)], num_workers=1, collate_fn=collate))
     assert batches._processes.launcher.results._queues[0]._reader.poll(30)
-    errors = []
+    children, errors = psutil.Process(batches._workers[0].pid).children(), []
 
     def consume():
         try:
@@ -151,15 +250,15 @@ def test_worker_killed_in_the_middle_of_a_message_does_not_hang_another_thread()
         except RuntimeError as error:
             errors.append(str(error))
 
-    handler = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     try:
-        batches._workers[0].kill()
-        batches._workers[0].join()
+        kill_unnoticed(batches._workers[0])
         (thread := threading.Thread(target=consume, daemon=True)).start()
         thread.join(30)
+        assert len(errors) == 1
     finally:
-        signal.signal(signal.SIGCHLD, handler)
-    assert "exited unexpectedly" in errors[0]
+        for child in children:
+            child.kill()
+    assert re.search(KILLED, errors[0])
 
 
 @with_workers

@@ -1,9 +1,13 @@
 """Torch's multiprocessing iterator, used for its worker processes.
 
-Torch starts, seeds, watches and stops them, and runs the pin thread. Given a loader whose sampler
-is empty it schedules nothing, and `send` and `receive` use its queues.
+Torch starts, seeds and stops them, and runs the pin thread. Given a loader whose sampler is empty
+it schedules nothing, and `send` and `receive` use its queues.
+
+Torch's SIGCHLD handler does not watch these workers. It raises in whatever code the main thread is
+running, even once the loader has reported the same death.
 """
 
+import contextlib
 import os
 import time
 from collections.abc import Callable, Sequence
@@ -12,6 +16,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
+from .._errors import WorkerError
 from . import attribute, private, require
 from .loaders import ExceptionWrapper
 
@@ -29,6 +34,8 @@ _methods = [private(f"{_ITERATOR}.{name}", _FEATURE) for name in _METHODS]
 _remove_worker_pids = private("torch._C:_remove_worker_pids", _FEATURE)
 _Base: Any = _Iterator or object
 
+WORKER_LOST = object()  # the key of a message that says how a worker ended
+
 
 def check() -> None:
     require(_Iterator, *_methods, _remove_worker_pids, ExceptionWrapper)
@@ -38,7 +45,7 @@ class WorkerPool(_Base):  # type: ignore[misc]
     """`start` it once.
 
     Args:
-        dismissed: Gains the number of each worker that is told to exit.
+        dismissed: Gains the number of each worker that is told to exit while it still lives.
         on_error: Makes the result that stands for a worker's ``ExceptionWrapper``.
     """
 
@@ -49,8 +56,16 @@ class WorkerPool(_Base):  # type: ignore[misc]
 
     def start(self, loader: DataLoader[Any]) -> None:
         self._loader = loader
-        super().__init__(loader)
+        try:
+            super().__init__(loader)
+        finally:
+            self._leave_signal_handler()
         self._task_queues = attribute(self, "_index_queues", _FEATURE)
+
+    def _leave_signal_handler(self) -> None:
+        self._worker_pids_set = False
+        with contextlib.suppress(ValueError):  # they were never registered, or no longer are
+            _remove_worker_pids(id(self))
 
     def send(self, worker: int, key: object, task: object) -> None:
         self._task_queues[worker].put((key, task))
@@ -68,9 +83,7 @@ class WorkerPool(_Base):  # type: ignore[misc]
 
     def kill(self, workers: Sequence[BaseProcess], grace_seconds: float) -> None:
         """As `stop`, for workers of which some may be dead or stuck, or after a failed `start`."""
-        if getattr(self, "_worker_pids_set", False):  # or torch would report each death
-            self._worker_pids_set = False
-            _remove_worker_pids(id(self))
+        self._leave_signal_handler()  # which may have interrupted `start`
         self._dismissed.update(range(len(workers)))
         if workers and not self._shutdown:
             self._workers_done_event.set()
@@ -88,6 +101,12 @@ class WorkerPool(_Base):  # type: ignore[misc]
             self._shutdown = True
         self._shutdown_workers()
 
+    def _get_data(self) -> tuple[Any, Any]:
+        key, result = super()._get_data()
+        if key is WORKER_LOST:
+            raise WorkerError(result)
+        return key, result
+
     def _unwrap(self, result: object) -> object:
         return self._on_error(result) if isinstance(result, ExceptionWrapper) else result
 
@@ -95,7 +114,8 @@ class WorkerPool(_Base):  # type: ignore[misc]
         return super()._process_data(self._unwrap(data), *worker)
 
     def _mark_worker_as_unavailable(self, worker_id: int, shutdown: bool = False) -> None:
-        self._dismissed.add(worker_id)
+        if self._workers[worker_id].is_alive():  # torch also calls this for one that it found dead
+            self._dismissed.add(worker_id)
         super()._mark_worker_as_unavailable(worker_id, shutdown)
 
     def _shutdown_workers(self) -> None:

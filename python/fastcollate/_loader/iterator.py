@@ -117,6 +117,8 @@ class Iterator:
                     batch = self._source.take()
             else:
                 batch = self._source.take()
+            if batch is END and self._processes is not None:
+                self._processes.raise_if_crashed()
         except BaseException:
             self._fail()
             raise
@@ -149,6 +151,8 @@ class Iterator:
                 self.progress.restart()
                 self._source.restart()
                 return True
+            if self._processes is not None:
+                self._processes.raise_if_crashed()
         except BaseException:
             self._fail()
             raise

@@ -1,8 +1,11 @@
 """The multiprocessing context that torch's iterator gets from us. Torch still runs the workers."""
 
 import multiprocessing
+import os
+import sys
 import time
 from collections.abc import Callable
+from multiprocessing.connection import Connection
 from multiprocessing.context import BaseContext
 from typing import Any
 
@@ -37,12 +40,20 @@ def _report_unsent(error: BaseException, message: Any) -> None:
         post(key, errors.from_error(error, "while a DataLoader worker sent its result"))
 
 
+def _keep_from_children(writer: Connection) -> None:
+    """Lets the pipe end when this worker dies, even if a process that it started lives on."""
+    if sys.platform != "win32":
+        os.set_inheritable(writer.fileno(), False)
+        os.register_at_fork(after_in_child=writer.close)
+
+
 def _run(
     loop: Callable[..., None], common: dict[int, Any], own: dict[int, Any], results: Any, up: Any
 ) -> None:
     global _results
     _results = results
     processes.on_unsendable(results, _report_unsent)
+    _keep_from_children(processes.pipe_of(results)[1])
     transport.install()
     up.value = up.value or time.time()
     try:

@@ -12,7 +12,7 @@ from ..._errors import WorkerError
 from ..config import LoaderConfig
 from ..resume.progress import Progress
 from ..source import END, GRACE_SECONDS, Failure
-from . import errors
+from . import deaths, errors
 from .launcher import Launcher
 
 
@@ -25,8 +25,9 @@ class Processes:
         self.launcher = launcher = Launcher(config.multiprocessing_context)
         self._pool = worker_pool.WorkerPool(launcher.results.dismissed, Failure)
         try:
+            loader = config.replace(multiprocessing_context=launcher).torch_loader()
             try:
-                self._pool.start(config.replace(multiprocessing_context=launcher).torch_loader())
+                self._with_true_cause(self._pool.start, loader)
             finally:
                 launcher.all_started()
             if config.timeout:
@@ -39,13 +40,25 @@ class Processes:
     def processes(self) -> list[Any]:
         return self.launcher.results.processes
 
-    def _in_time(self, wait: Callable[[], Any]) -> Any:
+    def _with_true_cause(self, call: Callable[..., Any], *arguments: object) -> Any:
+        """Makes a call to the pool. If a worker has stalled or died, that is the error."""
         try:
-            return wait()
+            return call(*arguments)
         except Exception:
             if self.launcher.results.stalled:
                 raise WorkerError(f"DataLoader timed out after {self._timeout} seconds") from None
+            if dead := self.launcher.results.dead_workers():
+                raise WorkerError(deaths.describe(dead[0])) from None
             raise
+
+    def raise_if_crashed(self) -> None:
+        """Reports a worker that crashed while no batch was awaited from it.
+
+        An exit code of 0 is no crash: that is how Ctrl-C ends a worker between epochs.
+        """
+        for worker in self.launcher.results.dead_workers() if self._pid == os.getpid() else ():
+            if worker.exitcode:
+                raise WorkerError(deaths.describe(worker))
 
     def alive(self) -> bool:
         return self._pid == os.getpid() and all(worker.is_alive() for worker in self.processes)
@@ -71,16 +84,16 @@ class DataPipeSource(Processes):
         self._progress, self._generator = progress, config.generator
         super().__init__(config.replace(generator=progress.seed_generator(config.generator)))
         for _ in range(progress.number(0) if config.is_iterable else 0):
-            next(self._pool, END)
+            self._with_true_cause(next, self._pool, END)
 
     def take(self) -> Any:
-        batch = self._in_time(lambda: next(self._pool, END))
+        batch = self._with_true_cause(next, self._pool, END)
         self._progress.count += batch is not END
         return batch
 
     def restart(self) -> None:
         self._progress.seed_generator(self._generator)
-        self._pool.restart()
+        self._with_true_cause(self._pool.restart)
 
 
 class _JobAsDataset:
@@ -124,7 +137,7 @@ class TaskProcesses(Processes):
         self._pool.send(worker, key, task)
 
     def receive(self) -> tuple[Any, Any]:
-        key, result = self._in_time(self._pool.receive)
+        key, result = self._with_true_cause(self._pool.receive)
         return key, result
 
     def cancel(self) -> None:

@@ -16,10 +16,15 @@ from typing import Any
 
 from ..._compat import processes
 from ..._compat.fetching import on_pin_thread
+from ..._compat.worker_pool import WORKER_LOST
+from ..._errors import TransportError
+from . import deaths
 
 _WATCH_SECONDS = 0.2
 _MOST_AWAITED = 60 if sys.platform == "win32" else sys.maxsize  # in one call
 _TURN_SECONDS = 0.002
+# Unpickling raises these when it asks a dying worker for the memory of a batch.
+_SENDER_GONE = EOFError, ConnectionError, FileNotFoundError, TransportError
 
 
 def _wait(readers: list[Any], deadline: float) -> list[Any]:
@@ -60,7 +65,7 @@ class Results:
             processes.pipe_of(each)[1].close()
 
     def get(self, timeout: float) -> Any:
-        """Raises ``queue.Empty`` also when a worker has died, upon which torch looks for it."""
+        """Returns the next message. A worker's death is one too, which the pin thread passes on."""
         deadline = time.monotonic() + timeout
         while True:
             self._ready = self._ready or _wait(list(self._open), deadline)
@@ -76,8 +81,8 @@ class Results:
                 self._reading = None
                 del self._open[reader]
                 if worker is not None and worker not in self.dismissed:
-                    self.processes[worker].join(1)
-                    raise queue.Empty from None
+                    deaths.wait_for_exit(self.processes[worker])
+                    return WORKER_LOST, deaths.describe(self.processes[worker])
                 continue
             except BaseException:
                 self._reading = None
@@ -88,8 +93,21 @@ class Results:
                 self._reading = self._reading[0], time.monotonic() + timeout
             try:
                 return ForkingPickler.loads(message)
+            except _SENDER_GONE:
+                self._reading = None
+                if worker is None or not deaths.wait_for_exit(self.processes[worker]):
+                    raise
+                return WORKER_LOST, deaths.describe(self.processes[worker])
             finally:
                 self._reading = None
+
+    def dead_workers(self) -> list[Any]:
+        """Returns the workers that have ended without being told to."""
+        return [
+            worker
+            for number, worker in enumerate(self.processes)
+            if number not in self.dismissed and worker.exitcode is not None
+        ]
 
     def watch(self) -> None:
         """From now on, kills a worker that keeps `get` past its timeout.
