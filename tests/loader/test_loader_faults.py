@@ -1,5 +1,6 @@
 import functools
 import gc
+import itertools
 import multiprocessing
 import os
 import queue
@@ -9,6 +10,7 @@ import subprocess
 import sys
 import threading
 import time
+import weakref
 
 import psutil
 import pytest
@@ -312,6 +314,53 @@ def test_garbage_collector_stops_workers_in_order(mode):
         worker.terminate = functools.partial(terminated.append, worker.pid)
     gc.collect()
     assert not terminated
+
+
+class Owner(Faulty):
+    """Holds its loader, as a LightningModule does. It can play any part in that loader."""
+
+    def collate(self, samples):
+        if self.armed and 42 in [label for _, label in samples]:
+            raise LookupError("no such file")
+        return fastcollate.stack(samples)
+
+    def start_worker(self, worker):
+        pass
+
+    def make_loader(self, part, mode):
+        dataset = self if part == "dataset" else Faulty("raise")
+        dataset.armed = self.armed
+        parts = {"collate_fn": self.collate, "worker_init_fn": self.start_worker}
+        options = {name: method for name, method in parts.items() if name == part}
+        self.loader = make(dataset, mode, persistent_workers=True, **options)
+
+
+@modes("threads", "split-threads", "processes")
+@pytest.mark.parametrize("part", ["dataset", "collate_fn", "worker_init_fn"])
+@pytest.mark.parametrize("ending", ["whole epoch", "break", "error", "break before an error"])
+def test_persistent_workers_end_when_a_loader_in_a_cycle_is_garbage(mode, part, ending):
+    before, owner = helpers(), Owner("raise")
+    owner.armed.fill_("error" in ending)
+    owner.make_loader(part, mode)
+    if ending == "whole epoch":
+        check_epoch(owner.loader)
+        gc.collect()  # which must not end the workers of a loader that is in use
+        workers = helpers()
+        check_epoch(owner.loader)
+        assert helpers() >= workers > before
+    elif ending == "error":
+        with pytest.raises(LookupError):
+            drain(owner.loader)
+    else:
+        assert all(map(intact, itertools.islice(owner.loader, 5)))  # the sixth batch may fail
+    gone = weakref.ref(owner)
+    del owner
+
+    def collected():
+        gc.collect()
+        return gone() is None and helpers() <= before
+
+    assert eventually(collected)
 
 
 @with_workers

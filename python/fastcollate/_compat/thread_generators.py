@@ -47,3 +47,8 @@ def use(seeded: Seeded) -> None:
     _current.seeded = seeded
     if _ASKS and _frame and torch.utils.data.get_worker_info is _torchs_own:
         torch.utils.data.get_worker_info = get_worker_info
+
+
+def forget() -> None:
+    """Drops what this thread was last told to use."""
+    _current.seeded = None

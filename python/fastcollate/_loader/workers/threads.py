@@ -11,12 +11,15 @@ from typing import Any
 
 import torch
 
+from ..._compat import thread_generators
 from ..._compat.loaders import STATUS_CHECK_SECONDS
 from ..._errors import WorkerError
 from ..._memory import accelerator, pinning
 from ..._torch_state import TorchState
 from ..config import LoaderConfig
 from ..source import GRACE_SECONDS, Failure
+
+_Entry = tuple[threading.Event, TorchState, object, object]  # and last, a key and a task
 
 _current = threading.local()  # `cancelled`: the event of the task that this thread is running
 _running: weakref.WeakSet["Threads"] = weakref.WeakSet()
@@ -33,35 +36,49 @@ def stop_if_cancelled() -> None:
         raise _Cancelled
 
 
-def _serve(job: Callable[[Any], Any], start: Callable[[], None], tasks: Any, results: Any) -> None:
-    started = False
-    pinning.use_stock()
-    while (entry := tasks.get()) is not None:
+class _Work:
+    """Holds what the threads share that can lead to the user's objects, and so to the loader.
+
+    An idle thread refers to it only weakly. Otherwise a loader in a reference cycle would never
+    become garbage, and nothing would end its threads.
+    """
+
+    def __init__(self, job: Callable[[Any], Any], config: LoaderConfig) -> None:
+        self._job, self._init = job, config.worker_init_fn
+        self._device = accelerator.chosen_device()
+        self._started: set[int] = set()
+        self.results: queue.SimpleQueue[tuple[Any, Any]] = queue.SimpleQueue()
+
+    def run(self, worker_id: int, entry: _Entry) -> None:
         _current.cancelled, state, key, task = entry
         try:
             stop_if_cancelled()
-            if not started:
-                start()
-                started = True
+            if worker_id not in self._started:
+                self._start(worker_id)
             with state.applied():
-                results.put((key, job(task)))
+                self.results.put((key, self._job(task)))
         except _Cancelled:
             pass
         except BaseException as error:
-            results.put((key, Failure(error)))
-        del entry, task  # which may hold a batch
+            self.results.put((key, Failure(error)))
+        finally:
+            thread_generators.forget()  # whose seed comes from an object that holds the dataset
+
+    def _start(self, worker_id: int) -> None:
+        if self._device:  # for a dataset that uses CUDA itself
+            torch.cuda.set_device(self._device)
+        if self._init is not None:
+            self._init(worker_id)
+        self._started.add(worker_id)
 
 
-def _starter(config: LoaderConfig, worker_id: int) -> Callable[[], None]:
-    device = accelerator.chosen_device()
-
-    def start() -> None:
-        if device:  # for a dataset that uses CUDA itself
-            torch.cuda.set_device(device)
-        if config.worker_init_fn is not None:
-            config.worker_init_fn(worker_id)
-
-    return start
+def _serve(
+    worker_id: int, find_work: weakref.ref[_Work], tasks: queue.SimpleQueue[_Entry | None]
+) -> None:
+    pinning.use_stock()
+    while (entry := tasks.get()) is not None and (work := find_work()) is not None:
+        work.run(worker_id, entry)
+        del entry, work
 
 
 class Threads:
@@ -69,8 +86,8 @@ class Threads:
 
     def __init__(self, job: Callable[[Any], Any], config: LoaderConfig) -> None:
         self._timeout = config.timeout
-        self._tasks: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self._results: queue.SimpleQueue[tuple[Any, Any]] = queue.SimpleQueue()
+        self._tasks: queue.SimpleQueue[_Entry | None] = queue.SimpleQueue()
+        self._work = _Work(job, config)
         self._cancelled, self._state = threading.Event(), TorchState()
         self._threads: list[threading.Thread] = []
         atexit.unregister(_close_all)
@@ -78,7 +95,7 @@ class Threads:
         _running.add(self)
         try:
             for number in range(config.num_workers):
-                arguments = job, _starter(config, number), self._tasks, self._results
+                arguments = number, weakref.ref(self._work), self._tasks
                 name = f"fastcollate-worker-{number}"
                 thread = threading.Thread(None, _serve, name, arguments, daemon=True)
                 thread.start()
@@ -95,7 +112,7 @@ class Threads:
     def receive(self) -> tuple[Any, Any]:
         while True:
             with contextlib.suppress(queue.Empty):
-                return self._results.get(timeout=self._timeout or STATUS_CHECK_SECONDS)
+                return self._work.results.get(timeout=self._timeout or STATUS_CHECK_SECONDS)
             if self._timeout:
                 raise WorkerError(f"DataLoader timed out after {self._timeout} seconds")
             if not self.alive():
@@ -117,8 +134,8 @@ class Threads:
         for thread in threads:
             if thread is not threading.current_thread():
                 thread.join(max(0, deadline - time.monotonic()))
-        while not self._results.empty():
-            self._results.get()
+        while not self._work.results.empty():
+            self._work.results.get()
 
 
 def _close_all() -> None:
