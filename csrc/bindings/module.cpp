@@ -26,6 +26,8 @@ PYBIND11_MODULE(_core, module, pybind11::mod_gil_not_used()) {
   using namespace fastcollate;
 
   module.def("bind_torch", &bind_torch);
+  module.def("bind_storage_fields", &bind_storage_fields);
+  module.def("allow_growth", &allow_growth);
   module.def("handles_dtype",
              [](py::handle dtype) { return dtype_from_torch(dtype.ptr()) != nullptr; });
 

@@ -3,6 +3,7 @@
 #include <pybind11/stl.h>
 
 #include <algorithm>
+#include <cstring>
 #include <new>
 
 #include "bindings/gil.h"
@@ -99,6 +100,12 @@ std::unique_ptr<Block> acquire(const Target& target, size_t bytes) {
   return block;
 }
 
+char* pointer_at(const void* object, size_t offset) {
+  char* pointer;
+  std::memcpy(&pointer, static_cast<const char*>(object) + offset, sizeof pointer);
+  return pointer;
+}
+
 template <class Work>
 void carry_out(const Work& work, const Output& output, const Target& target) {
   const auto copy = [&] { run(work, output.data, {target.threads, exceeds_cache(output.bytes)}); };
@@ -118,6 +125,17 @@ py::object wrap(std::shared_ptr<Block> block, const DType& dtype, const Shape& s
     tensor.attr("untyped_storage")().attr(kAnchor) = anchor;
   }
   return tensor;
+}
+
+void allow_growth(py::handle tensor) {
+  const std::optional<StorageProbe>& probe = torch_api().storage;
+  if (!probe || Py_TYPE(tensor.ptr()) != torch_api().tensor_type) return;
+  char* storage = pointer_at(pointer_at(tensor.ptr(), probe->impl_offset), probe->storage_offset);
+  if (!storage) return;
+  if (!pointer_at(storage, probe->allocator_offset)) {
+    std::memcpy(storage + probe->allocator_offset, &probe->allocator, sizeof probe->allocator);
+  }
+  storage[probe->resizable_offset] = 1;
 }
 
 std::shared_ptr<Block> block_of(py::handle tensor) {
@@ -146,7 +164,9 @@ Output make_output(const Target& target, const DType& dtype, const Shape& shape,
   block->pin_on_arrival = target.pin_on_arrival;
   char* data = block->data();
   anchored = anchored || bytes >= kSmallBytes || target.place == Place::kShared;
-  return {wrap(std::move(block), dtype, shape, anchored), data, bytes};
+  py::object tensor = wrap(std::move(block), dtype, shape, anchored);
+  allow_growth(tensor);
+  return {std::move(tensor), data, bytes};
 }
 
 void fill(const Output& output, const Plan& plan, const Target& target) {

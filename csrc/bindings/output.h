@@ -25,7 +25,8 @@ struct Output {
   size_t bytes;
 };
 
-// An uninitialised, contiguous tensor with a storage of exactly its size. Throws std::bad_alloc.
+// An uninitialised, contiguous tensor with a storage of exactly its size, which can grow. Throws
+// std::bad_alloc.
 Output make_output(const Target& target, const DType& dtype, const Shape& shape,
                    bool anchored = false);
 
@@ -37,6 +38,11 @@ Output make_output(const Target& target, const DType& dtype, const Shape& shape,
 // torch's own.
 py::object wrap(std::shared_ptr<Block> block, const DType& dtype, const Shape& shape,
                 bool anchored);
+
+// Lets torch move the tensor's storage to a larger allocation, as `resize_` and `out=` do. Torch
+// forbids that for memory that it has imported, and once it has given NumPy a view. So nothing may
+// point to the data afterwards, unless its block is anchored. Does nothing without a StorageProbe.
+void allow_growth(py::handle tensor);
 
 // The block that a tensor's storage is anchored to, or null.
 std::shared_ptr<Block> block_of(py::handle tensor);

@@ -44,4 +44,12 @@ bool bind_torch(py::object describe, py::object has_room, py::object exchange,
   return api.direct();
 }
 
+void bind_storage_fields(
+    std::optional<std::tuple<size_t, size_t, size_t, size_t, uintptr_t>> fields) {
+  api.storage.reset();
+  if (!fields) return;
+  const auto [impl, storage, allocator, resizable, cpu_allocator] = *fields;
+  api.storage = StorageProbe{impl, storage, allocator, resizable, cpu_allocator};
+}
+
 }  // namespace fastcollate

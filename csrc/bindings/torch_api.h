@@ -21,6 +21,14 @@ struct KeyProbe {
   std::array<uint64_t, 2> plain;
 };
 
+// Where a tensor's storage has the two fields that let it grow. See _compat/storages.py.
+struct StorageProbe {
+  size_t impl_offset;                         // in the Python object
+  size_t storage_offset;                      // in the TensorImpl
+  size_t allocator_offset, resizable_offset;  // in the StorageImpl
+  uintptr_t allocator;                        // torch's own for the CPU
+};
+
 // The handles are never given up. Written at import, and read by any thread without a lock.
 struct TorchApi {
   PyTypeObject* tensor_type = nullptr;
@@ -32,6 +40,7 @@ struct TorchApi {
   py::handle dtype, requires_grad, storage_offset;  // torch.Tensor's descriptors
   const dlpack::ExchangeApi* exchange = nullptr;
   std::optional<KeyProbe> keys;
+  std::optional<StorageProbe> storage;
 
   // Whether tensors can be read without calling `describe`.
   bool direct() const { return exchange && keys; }
@@ -43,5 +52,9 @@ const TorchApi& torch_api();
 // may be using the extension.
 bool bind_torch(py::object describe, py::object has_room, py::object exchange,
                 std::optional<std::tuple<size_t, size_t, std::array<uint64_t, 2>>> keys);
+
+// Takes a StorageProbe's fields. No other thread may be using the extension.
+void bind_storage_fields(
+    std::optional<std::tuple<size_t, size_t, size_t, size_t, uintptr_t>> fields);
 
 }  // namespace fastcollate

@@ -6,6 +6,11 @@ All such properties are in one word of the tensor, its dispatch key set. So at i
 that word in tensors whose key sets torch has told us. The extension then takes a tensor directly
 if its word is that of a plain one, and asks `describe` about any other, or about all of them if
 the word was not found.
+
+Torch refuses to resize a storage whose memory it has imported, as that of our batches is, and has
+no call that allows it. Two fields of the storage decide that: a flag, and the allocator to grow
+with. We find them by comparing known storages, and the extension sets them on each new batch to
+what torch's own storages have. If they are not found beyond doubt, nothing is written.
 """
 
 import contextlib
@@ -19,8 +24,10 @@ from . import is_missing, private
 
 _WORD = 8
 _LARGEST_KEYS_OFFSET = 256
+_STORAGE_HEAD = 88  # bytes of a storage that hold both fields, and that every version has
 
 direct = False  # whether the extension reads tensors without calling `describe`
+growable = False  # whether the storage of a batch can grow
 
 
 _FEATURE = "copying tensors natively"
@@ -60,7 +67,7 @@ def lacks_storage(tensor: torch.Tensor) -> bool:
     else:
         span = 1 + sum((n - 1) * s for n, s in zip(tensor.shape, tensor.stride(), strict=True))
     end = (tensor.storage_offset() + span) * tensor.element_size()
-    return span > 0 and end > tensor.untyped_storage().nbytes()
+    return bool(span > 0 and end > tensor.untyped_storage().nbytes())
 
 
 def describe(tensor: torch.Tensor) -> tuple[int, torch.dtype, Sequence[int], Sequence[int]] | None:
@@ -103,6 +110,51 @@ def _probe_keys() -> tuple[int, int, tuple[int, int]]:
     return impl_offset, keys_offset, (keys[0], keys[1])
 
 
+def _storage_head(tensor: torch.Tensor) -> bytes:
+    return ctypes.string_at(tensor.untyped_storage()._cdata, _STORAGE_HEAD)
+
+
+def _probe_storage_fields(imported: torch.Tensor) -> tuple[int, int, int, int, int]:
+    """Returns the fields of the extension's `StorageProbe`. Raises if any is in doubt."""
+    own, locked = (torch.empty(size, device="cpu") for size in (2, 3))
+    impl_offset = _find_word(id(own), torch.Tensor.__basicsize__, own._cdata)
+    storage_offset = _find_word(own._cdata, _LARGEST_KEYS_OFFSET, own.untyped_storage()._cdata)
+    for tensor in (locked, imported):
+        impl = _word_at(id(tensor) + impl_offset)
+        if impl != tensor._cdata or (
+            _word_at(impl + storage_offset) != tensor.untyped_storage()._cdata
+        ):
+            raise LookupError("the storage is not where it seemed to be")
+
+    before = _storage_head(locked)
+    locked.numpy()  # which clears the flag, and changes nothing else
+    changes = enumerate(zip(before, _storage_head(locked), strict=True))
+    (flag_offset,) = (offset for offset, change in changes if change == (1, 0))
+
+    # The allocator is the only later word that torch's storages share and an imported one lacks.
+    heads = (memoryview(_storage_head(tensor)).cast("Q") for tensor in (own, locked, imported))
+    ((allocator_offset, allocator),) = (
+        (index * _WORD, first)
+        for index, (first, second, third) in enumerate(zip(*heads, strict=True))
+        if index * _WORD > flag_offset and first == second != 0 and third == 0
+    )
+    return impl_offset, storage_offset, allocator_offset, flag_offset, allocator
+
+
+def _bind_storage_fields() -> bool:
+    """Lets the extension make storages that can grow, and returns whether that works."""
+    with contextlib.suppress(
+        AttributeError, LookupError, RuntimeError, StopIteration, TypeError, ValueError
+    ):
+        imported = torch.frombuffer(bytearray(b"ab"), dtype=torch.uint8)
+        _core.bind_storage_fields(_probe_storage_fields(imported))
+        _core.allow_growth(imported)
+        if bytes(imported.resize_(64)[:2].tolist()) == b"ab":
+            return True
+    _core.bind_storage_fields(None)
+    return False
+
+
 def _rounds_once(dtype: torch.dtype) -> bool:
     """Whether torch casts a double straight to that type. By way of float, this one is a tie."""
     just_above = 1 + torch.finfo(dtype).eps / 2 + 2**-40
@@ -111,7 +163,7 @@ def _rounds_once(dtype: torch.dtype) -> bool:
 
 def bind(*, use_exchange_api: bool = True) -> None:
     """Connects the extension to this torch."""
-    global direct
+    global direct, growable
     _core.set_rounds_once(_rounds_once(torch.float16), _rounds_once(torch.bfloat16))
     exchange = keys = None
     if use_exchange_api:
@@ -121,6 +173,7 @@ def bind(*, use_exchange_api: bool = True) -> None:
         with contextlib.suppress(AttributeError, LookupError, RuntimeError, StopIteration):
             keys = _probe_keys()
     direct = _core.bind_torch(describe, _system.has_room, exchange, keys)
+    growable = _bind_storage_fields()
 
 
 bind()

@@ -71,6 +71,7 @@ def _join(tensors: _Tensors, steps: Indices | None, target: _core.Target) -> _Jo
     if shifted:
         array = value.numpy().swapaxes(tensors.dim or 0, -1)
         array += shifts.astype(array.dtype, copy=False).repeat(tensors.sizes)
+        _core.allow_growth(value)  # which the NumPy view has forbidden
     place = _core.copy_array
     return _Joined(value, place(_bounds(tensors.sizes), target), place(shifts, target))
 

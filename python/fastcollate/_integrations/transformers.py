@@ -217,6 +217,7 @@ def _for_language_modeling(collator: Any, columns: Columns, target: _core.Target
     batch["labels"] = labels = _core.copy_array(batch["input_ids"], target)
     array = labels.numpy()
     np.putmask(array, array == collator.tokenizer.pad_token_id, _IGNORED)
+    _core.allow_growth(labels)  # which the NumPy view has forbidden
     return batch
 
 
@@ -228,6 +229,7 @@ def _with_flattening(collator: Any, columns: Columns, target: _core.Target) -> A
         raise Declined("an empty sample")
     batch: dict[str, Any] = {"input_ids": ids.joined(target), "labels": labels.joined(target)}
     batch["labels"].numpy()[labels.lengths.cumsum() - labels.lengths] = collator.separator_id
+    _core.allow_growth(batch["labels"])  # which the NumPy view has forbidden
     longest = int(lengths.max())
     if collator.return_position_ids:
         first = getattr(collator, "position_ids_start", 0)
