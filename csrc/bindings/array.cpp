@@ -16,6 +16,8 @@ constexpr char kForeignByteOrder = PY_LITTLE_ENDIAN ? '>' : '<';
 // too high for that, and need no second look.
 constexpr uintptr_t kLargestOffset = uintptr_t{1} << 40;
 
+constexpr int64_t kLargestStride = int64_t{1} << 48;
+
 py::object checked(PyObject* result) {
   if (!result) throw py::error_already_set();
   return py::reinterpret_steal<py::object>(result);
@@ -31,7 +33,12 @@ void set_dims(Array& array, size_t ndim, const Int* shape, const Int* strides, i
   array.dims.resize(ndim);
   uint64_t dense = array.dtype->size;  // may wrap, for an expanded array too large to allocate
   for (size_t d = ndim; d-- > 0;) {
-    array.dims[d] = {shape[d], shape[d] > 1 ? strides[d] * unit : 0, static_cast<int64_t>(dense)};
+    // A dimension of size 1 may have any stride. It leads nowhere, but tells the memory format.
+    const int64_t stride = shape[d] > 1 ? strides[d]
+                           : shape[d] == 1 && ndim >= 4
+                               ? std::clamp<int64_t>(strides[d], 0, kLargestStride)
+                               : 0;
+    array.dims[d] = {shape[d], stride * unit, static_cast<int64_t>(dense)};
     dense *= static_cast<uint64_t>(shape[d]);
   }
 }

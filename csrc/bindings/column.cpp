@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "bindings/memory_format.h"
+
 namespace fastcollate {
 
 std::optional<Column> Column::read(const py::tuple& items, bool subclasses) {
@@ -41,6 +43,12 @@ bool Column::uniform() const {
   const Shape shape = first().shape();
   return std::all_of(arrays_.begin(), arrays_.end(),
                      [&](const Array& array) { return array.has_shape(shape); });
+}
+
+bool Column::channels_last() const {
+  bool all = is_channels_last(first());
+  if (all) each([&](const Array& array) { all = all && is_channels_last(array); });
+  return all;
 }
 
 std::optional<Gather> Column::as_gather() const {

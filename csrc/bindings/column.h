@@ -43,7 +43,8 @@ class Column {
   const Array& first() const { return arrays_[0]; }  // for its shape
   const DType& dtype() const { return *first().dtype; }
   size_t rank() const { return first().dims.size(); }
-  bool uniform() const;  // whether all have one shape
+  bool uniform() const;        // whether all have one shape
+  bool channels_last() const;  // whether torch takes all for channels-last
 
   // Where the items are picked, contiguous and of one shape.
   std::optional<Gather> as_gather() const;

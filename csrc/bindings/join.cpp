@@ -1,17 +1,23 @@
 #include "bindings/join.h"
 
+#include "bindings/memory_format.h"
+#include "bindings/sources.h"
+
 namespace fastcollate {
 
 py::object stack_arrays(const py::tuple& items, const Target& target, py::handle out) {
   const size_t count = items.size();
   Array array, given;
   if (count == 0 || !array.read(PyTuple_GET_ITEM(items.ptr(), 0))) return py::none();
+  const bool into = !out.is_none();
+  if (!into && target.keeps_channels_last && is_channels_last(array)) {
+    return stack_unchanged(Column::read(items, false), target);
+  }
   const DType& dtype = *array.dtype;
   const Shape item_shape = array.shape();
   const size_t item_bytes = array.bytes();
   const Shape shape = with_rows(count, item_shape);
 
-  const bool into = !out.is_none();
   if (into && !(given.read(out.ptr()) && given.dtype == &dtype && given.has_shape(shape) &&
                 given.contiguous())) {
     return py::none();

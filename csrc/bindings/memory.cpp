@@ -134,11 +134,19 @@ py::dict mapping_stats() {
 
 void bind_memory(py::module_& module) {
   py::class_<Target>(module, "Target")
-      .def(py::init([](int threads, bool shared, PinFlag pin_on_arrival, py::object allocate) {
+      .def(py::init([](int threads, bool shared, PinFlag pin_on_arrival, py::object allocate,
+                       bool keeps_channels_last) {
              return Target{shared ? Place::kShared : Place::kPrivate, threads,
-                           from_flag(pin_on_arrival), std::move(allocate)};
+                           from_flag(pin_on_arrival), std::move(allocate), keeps_channels_last};
            }),
-           "threads"_a, "shared"_a = false, "pin_on_arrival"_a = false, "allocate"_a = py::none())
+           "threads"_a, "shared"_a = false, "pin_on_arrival"_a = false, "allocate"_a = py::none(),
+           "keeps_channels_last"_a = false)
+      .def_readonly("keeps_channels_last", &Target::keeps_channels_last)
+      .def("with_channels_last",
+           [](Target target, bool keeps) {
+             target.keeps_channels_last = keeps;
+             return target;
+           })
       .def_readonly("threads", &Target::threads)
       .def_readonly("allocate", &Target::allocate)
       .def_property_readonly("ordinary", [](const Target& target) {  // neither shared nor pinned

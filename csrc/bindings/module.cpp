@@ -14,6 +14,7 @@
 #include "bindings/join.h"
 #include "bindings/lists.h"
 #include "bindings/memory.h"
+#include "bindings/memory_format.h"
 #include "bindings/numbers.h"
 #include "bindings/rows.h"
 #include "bindings/sources.h"
@@ -51,6 +52,10 @@ PYBIND11_MODULE(_core, module, pybind11::mod_gil_not_used()) {
   module.def("copy_array", &copy_array);
   module.def("touch", [](py::handle item) {
     if (Array array; array.read(item.ptr())) array.touch();
+  });
+  module.def("is_channels_last", [](py::handle item) {
+    Array array;
+    return array.read(item.ptr()) && is_channels_last(array);
   });
   module.def("stack_scalars", &stack_scalars);
   module.def("read_numbers", &read_numbers);

@@ -16,7 +16,8 @@ struct Target {
   Place place;
   int threads;
   Pinning pin_on_arrival;
-  py::object allocate;  // None, or (shape, dtype) -> a contiguous tensor, or None for `place`
+  py::object allocate;       // None, or (shape, dtype) -> a contiguous tensor, or None for `place`
+  bool keeps_channels_last;  // whether samples that are stacked as they are keep that format
 };
 
 struct Output {

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "bindings/column.h"
+#include "bindings/memory_format.h"
 #include "bindings/output.h"
 
 namespace fastcollate {
@@ -20,14 +21,24 @@ namespace {
 constexpr size_t kWarmRowBytes = size_t{1} << 20;
 
 // An uninitialised batch. Several threads may write to it at once, each to its own rows.
+//
+// Its block is anchored, so that `write` stays safe if a user's code resizes a view of a row.
 class Rows {
  public:
-  Rows(size_t count, Shape row_shape, py::handle dtype, const Target& target)
+  // With `channels_last`, the rows take only items for which that is true or false, and have their
+  // format. Without it they are row-major, and take any.
+  Rows(size_t count, Shape row_shape, py::handle dtype, const Target& target,
+       std::optional<bool> channels_last)
       : count_(count),
         row_shape_(std::move(row_shape)),
         dtype_(require_dtype(dtype)),
         target_(target),
-        output_(make_output(target, dtype_, with_rows(count, row_shape_))) {}
+        output_(make_output(target, dtype_, with_rows(count, row_shape_), true)),
+        channels_last_(channels_last) {
+    if (!channels_last.value_or(false)) return;
+    if (row_shape_.size() < 4) throw py::value_error("expected rows of rank 4 or 5");
+    stride_as_channels_last(output_.tensor, with_rows(count, row_shape_));
+  }
 
   // Over a contiguous tensor that exists already.
   static Rows over(const py::object& tensor, const Target& target) {
@@ -41,13 +52,15 @@ class Rows {
   py::object tensor() const { return output_.tensor; }
 
   // Returns the address that the item was read from. Writes nothing unless it is an Array of the
-  // rows' shape and dtype.
+  // rows' shape, dtype and format.
   std::optional<uintptr_t> write(size_t row, py::handle item) const {
     if (row >= count_) throw py::index_error("no such row");
     Array array;
     if (!array.read(item.ptr()) || array.dtype != &dtype_ || !array.has_shape(row_shape_)) {
       return std::nullopt;
     }
+    if (channels_last_ && *channels_last_ != is_channels_last(array)) return std::nullopt;
+    if (channels_last_.value_or(false)) move_channels_last(array);
     Plan plan;
     array.add_to(plan, row * array.bytes());
     Target target = target_;
@@ -71,6 +84,7 @@ class Rows {
   const DType& dtype_;
   const Target target_;
   const Output output_;
+  const std::optional<bool> channels_last_{};
 };
 
 py::object layout_of(py::handle item) {
@@ -129,7 +143,8 @@ py::object read_indices(py::handle items, int64_t length) {
 
 void bind_rows(py::module_& module) {
   py::class_<Rows>(module, "Rows")
-      .def(py::init<size_t, Shape, py::handle, const Target&>())
+      .def(py::init<size_t, Shape, py::handle, const Target&, std::optional<bool>>(), py::arg(),
+           py::arg(), py::arg(), py::arg(), py::arg("channels_last") = py::none())
       .def_static("over", &Rows::over)
       .def_property_readonly("tensor", &Rows::tensor)
       .def("write", &Rows::write);

@@ -14,6 +14,7 @@
 
 #include "bindings/column.h"
 #include "bindings/gil.h"
+#include "bindings/memory_format.h"
 #include "bindings/output.h"
 #include "bindings/storage.h"
 #include "core/copy/conversion.h"
@@ -200,7 +201,15 @@ py::object pad(const Column& column, const Target& target, py::handle result, co
 
 py::object stack_unless_ragged(const Column& column, const Target& target, py::handle result) {
   if (!column.uniform()) return py::none();
-  return stack(column, target, result, unchanged(column.rank()), std::nullopt);
+  if (!target.keeps_channels_last || !column.channels_last()) {
+    return stack(column, target, result, unchanged(column.rank()), std::nullopt);
+  }
+  const DType& to = require_dtype(result);
+  const Shape shape = with_rows(column.size(), column.first().shape());
+  py::object batch =
+      join(column, shape, to, target, Cast(column.dtype(), to), channels_last_order(column.rank()));
+  stride_as_channels_last(batch, shape);
+  return batch;
 }
 
 // Cuts the items into that many equal groups, of which each is one row of the result.
@@ -209,11 +218,6 @@ py::object stack_in_groups(const Column& column, const Target& target, size_t gr
   const Shape shape = with_rows(groups, with_rows(column.size() / groups, column.first().shape()));
   const DType& dtype = column.dtype();
   return join(column, shape, dtype, target, Cast(dtype, dtype), unchanged(column.rank()));
-}
-
-// The column stacked as it is. None if there is no column, or its shapes differ.
-py::object stack_unchanged(const std::optional<Column>& column, const Target& target) {
-  return column ? stack_unless_ragged(*column, target, column->dtype().torch) : py::none();
 }
 
 // A matrix whose columns are these, which are numbers picked from storages.
@@ -287,10 +291,15 @@ py::object make_mask(const Sizes& lengths, const Shape& box, bool left, const Ta
 
 }  // namespace
 
+py::object stack_unchanged(const std::optional<Column>& column, const Target& target) {
+  return column ? stack_unless_ragged(*column, target, column->dtype().torch) : py::none();
+}
+
 void bind_sources(py::module_& module) {
   py::class_<Column>(module, "Sources")
       .def_property_readonly("dtype",
                              [](const Column& self) { return py::handle(self.dtype().torch); })
+      .def_property_readonly("channels_last", &Column::channels_last)
       .def("shapes", &shapes)
       .def("concat", &concat)
       .def("stack", &stack)

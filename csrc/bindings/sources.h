@@ -4,7 +4,15 @@
 
 #include <pybind11/pybind11.h>
 
+#include <optional>
+
+#include "bindings/column.h"
+#include "bindings/output.h"
+
 namespace fastcollate {
+
+// The column stacked as it is. None if there is no column, or its shapes differ.
+py::object stack_unchanged(const std::optional<Column>& column, const Target& target);
 
 void bind_sources(pybind11::module_& module);
 

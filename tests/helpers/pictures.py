@@ -67,5 +67,8 @@ def assert_same_image(ours, theirs):
         ours, theirs = np.asarray(ours), np.asarray(theirs)
     elif isinstance(theirs, torch.Tensor):
         assert type(ours) is type(theirs)
-        ours, theirs = (x.as_subclass(torch.Tensor).contiguous() for x in (ours, theirs))
+        ours, theirs = (
+            x.as_subclass(torch.Tensor).clone(memory_format=torch.contiguous_format)
+            for x in (ours, theirs)
+        )
     assert_same(ours, theirs)

@@ -42,11 +42,11 @@ def raw_bytes(tensor):
 
 
 def assert_same(actual, expected):
-    """The same containers, dtypes and bits, in plain, contiguous tensors."""
+    """The same containers, dtypes, strides and bits, in plain tensors."""
     assert type(actual) is type(expected)
     if isinstance(expected, torch.Tensor):
         assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
-        assert actual.is_contiguous()
+        assert actual.stride() == expected.stride() or not expected.numel()
         assert not actual.is_conj()
         assert not actual.is_neg()
         assert torch.equal(raw_bytes(actual), raw_bytes(expected.resolve_conj().resolve_neg()))

@@ -20,6 +20,8 @@ from .skeleton import IN_COLUMN, BatchSkeleton
 
 
 def _looks_like_a_row(array: Any) -> bool:
+    if array.ndim > 3 and _core.is_channels_last(array):  # with one channel, it is also contiguous
+        return False
     if type(array) is torch.Tensor:
         return array.layout == torch.strided and array.is_contiguous() and not vars(array)
     return type(array) is np.ndarray and array.flags.c_contiguous and array.dtype.isnative
@@ -57,7 +59,7 @@ class BatchBuffer:
         fields = {}
         for path, field in layout.items():
             with contextlib.suppress(MemoryError):
-                rows = _core.Rows(count, field.shape, field.dtype, target)
+                rows = _core.Rows(count, field.shape, field.dtype, target, field.channels_last)
                 fields[path] = BufferRows(field, rows, target)
         return cls(fields, storing)
 

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from .. import _core
 from .._compat import modes
 from .._memory import placement
-from .layout import FieldLayout
+from .layout import FieldLayout, copy_with_strides
 
 Column = Sequence[Any]
 Indices = NDArray[np.int64]
@@ -31,7 +31,10 @@ class NativeColumn(Sequence[Any]):
 
     @abc.abstractmethod
     def stacked(self, target: _core.Target) -> torch.Tensor | None:
-        """The values stacked as they are. None if the engine cannot do that."""
+        """Returns the values stacked as they are, or None if the engine cannot do that.
+
+        Channels-last values keep that format if the target says so.
+        """
 
     def for_user(self) -> Column:
         """The values for code that may keep them or write to them."""
@@ -95,8 +98,11 @@ class BufferRows(NativeColumn):
         return _core.select_rows((self.tensor,), None, np.arange(len(self), dtype=np.int64))
 
     def stacked(self, target: _core.Target) -> torch.Tensor:
-        placed = target.allocate is None or target.allocate is self._target.allocate
-        return self.tensor if placed else _core.copy_array(self.tensor, target)
+        if target.allocate is not None and target.allocate is not self._target.allocate:
+            return copy_with_strides(self.tensor, target)
+        if self._array is not None and _core.owns(self.tensor):  # which keeps NumPy's view valid
+            _core.allow_growth(self.tensor)
+        return self.tensor
 
 
 class Selection(NativeColumn):

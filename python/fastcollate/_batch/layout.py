@@ -17,6 +17,8 @@ class FieldLayout(NamedTuple):
     kind: type[Any]  # that the field has in a sample: an array's or a number's
     shape: tuple[int, ...]
     dtype: torch.dtype
+    # If set, the rows have that format and take only arrays of it. If None, they are row-major.
+    channels_last: bool | None = None
 
     @property
     def row_bytes(self) -> int:
@@ -49,6 +51,28 @@ def infer_layout(samples: Sequence[object], least_row_bytes: int) -> Layout:
         ):
             layout[path] = field
     return layout
+
+
+def has_row_major_strides(tensor: torch.Tensor) -> bool:
+    """Returns whether the tensor is contiguous, even by the strides of its dimensions of size 1."""
+    dense = 1
+    for size, stride in zip(reversed(tensor.shape), reversed(tensor.stride()), strict=True):
+        if stride != dense:
+            return False
+        dense *= max(size, 1)
+    return True
+
+
+def with_dims_in_order(batch: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
+    """Permutes a new tensor's dimensions in place, so that the result is not a view."""
+    permuted = batch.permute(tuple(order))
+    return batch.as_strided_(permuted.shape, permuted.stride())
+
+
+def copy_with_strides(dense: torch.Tensor, target: _core.Target) -> torch.Tensor:
+    """Copies a tensor that has no gaps to the target, and keeps its strides."""
+    copy = _core.copy_array(dense.as_strided((dense.numel(),), (1,)), target)
+    return copy.as_strided_(dense.shape, dense.stride())
 
 
 def overlap(one: object, other: object) -> bool:

@@ -23,8 +23,9 @@ from .walk import Walk
 def stack(samples: Iterable[Any], *, out: torch.Tensor | None = None) -> Any:
     """Returns what ``default_collate`` returns, but copies into a reused buffer on several threads.
 
-    The containers, dtypes and values are those that torch gives in the main process, and the
-    tensors are contiguous. That holds in workers too, where torch narrows mixed dtypes.
+    The containers, dtypes and values are those that torch gives in the main process. That holds in
+    workers too, where torch narrows mixed dtypes. The strides are torch's: the batch is contiguous,
+    unless a loader without workers stacks channels-last samples of rank 4 or 5.
 
     Args:
         samples: Tensors, ndarrays, numbers or strings, or mappings, sequences, named tuples and

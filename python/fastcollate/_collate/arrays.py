@@ -1,6 +1,7 @@
 """Columns of tensors and ndarrays that the extension does not take as they come."""
 
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from torch.utils.data import get_worker_info
 
 from .. import _core
 from .._batch.columns import Column
+from .._batch.layout import copy_with_strides
 from .._compat import modes
 from .._compat import tensors as plain_tensors
 from .._errors import MismatchError, UnsupportedError
@@ -38,11 +40,11 @@ def from_numpy(array: np.ndarray[Any, Any], where: str) -> torch.Tensor:
         )
     plain = np.dtype(array.dtype.name)
     # Torch refuses, or warns of, anything else.
-    array = np.require(array, plain, ["C", "W", "E"]).view(plain)
-    # NumPy calls an array contiguous whatever its stride along an axis of size 1.
-    if any(stride < 0 or stride % plain.itemsize for stride in array.strides):
-        array = array.copy()
-    return torch.as_tensor(array)
+    array = np.asarray(array)
+    odd_strides = any(stride < 0 or stride % plain.itemsize for stride in array.strides)
+    if odd_strides or array.dtype != plain or not array.flags.writeable:
+        array = array.astype(plain, order="K")
+    return torch.as_tensor(array.view(plain))
 
 
 def to_tensors(column: Column, field: Field) -> list[torch.Tensor]:
@@ -126,6 +128,13 @@ def check_shapes(tensors: Column, field: Field) -> None:
             )
 
 
+def _stack_in_torch(tensors: Sequence[torch.Tensor], field: Field) -> torch.Tensor:
+    batch = torch.stack(tuple(tensors))
+    if field.target.keeps_channels_last or batch.ndim < 5:
+        return batch
+    return batch.contiguous().view(-1).view(batch.shape)  # which resets the strides of size 1 too
+
+
 def _stack_small_in_torch(column: Column, field: Field) -> torch.Tensor | None:
     first = column[0]
     if plain_tensors.direct or type(first) is not torch.Tensor or not field.target.ordinary:
@@ -133,7 +142,7 @@ def _stack_small_in_torch(column: Column, field: Field) -> torch.Tensor | None:
     try:
         if first.nbytes >= _WORTH_DESCRIBING_BYTES or first.is_nested:
             return None
-        batch = torch.stack(tuple(column)).contiguous()
+        batch = _stack_in_torch(tuple(column), field)
     except (TypeError, RuntimeError):
         return None  # the long way round words the error
     fallbacks.count("small tensors without the DLPack exchange API")
@@ -155,5 +164,9 @@ def stack(column: Column, field: Field) -> Any:
     tensors = to_tensors(column, field)
     check_shapes(tensors, field)
     if needs_torch(tensors, field):
-        return torch.stack(tensors)
-    return _core.stack_arrays(resolved(tensors, common_dtype(tensors, field)), field.target, None)
+        return _stack_in_torch(tensors, field)
+    dtype = common_dtype(tensors, field)
+    if field.target.keeps_channels_last and tensors[0].ndim in (4, 5):
+        # The samples' own strides decide the batch's, and a cast could change those.
+        return copy_with_strides(torch.stack(tensors).detach(), field.target)
+    return _core.stack_arrays(resolved(tensors, dtype), field.target, None)

@@ -11,6 +11,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
 from .. import _core
+from .._batch.layout import with_dims_in_order
 from .._compat import collation, modes
 from .._eager import untraced
 from .._memory import fallbacks, placement
@@ -29,8 +30,8 @@ _ATTENTION = (
 )
 
 
-def _sources(tensors: Any, rank_added: int) -> _core.Sources | None:
-    """None unless torch would give a contiguous, plain tensor of their dtype, and a large one."""
+def _sources(tensors: Any) -> _core.Sources | None:
+    """Returns the tensors for the engine, or None unless they are plain, alike and large."""
     if type(tensors) not in (list, tuple) or set(map(type, tensors)) != {torch.Tensor}:
         return None
     first = tensors[0]
@@ -38,15 +39,13 @@ def _sources(tensors: Any, rank_added: int) -> _core.Sources | None:
         return None
     if first.nbytes * len(tensors) * 4 < _LEAST_BYTES:  # ragged ones may be larger than the first
         return None
-    if first.ndim + rank_added in (4, 5):  # torch keeps a channels-last layout
-        strides = first.stride()
-        if not first.is_contiguous() or list(strides) != sorted(strides, reverse=True):
-            return None
     return _core.read_sources(tuple(tensors))
 
 
-def _cat(tensors: Any = None, dim: Any = 0, **others: Any) -> torch.Tensor | None:
-    sources = None if others or type(dim) is not int else _sources(tensors, 0)
+def _cat(
+    target: _core.Target, /, tensors: Any = None, dim: Any = 0, **others: Any
+) -> torch.Tensor | None:
+    sources = None if others or type(dim) is not int else _sources(tensors)
     rank = 0 if sources is None else tensors[0].ndim
     if sources is None or not -rank <= dim < rank:
         return None
@@ -54,34 +53,54 @@ def _cat(tensors: Any = None, dim: Any = 0, **others: Any) -> torch.Tensor | Non
     shapes = sources.shapes()
     differs = (shapes != shapes[0]).any(axis=0)
     differs[dim] = False
-    run = shapes[:, dim:].prod(axis=1).mean() * sources.dtype.itemsize
-    if differs.any() or (dim and run < _SHORTEST_RUN):
+    order = [0, *range(2, rank), 1] if sources.channels_last else list(range(rank))
+    axis = order.index(dim)
+    run = shapes[:, order[axis:]].prod(axis=1).mean() * sources.dtype.itemsize
+    if differs.any() or (axis and run < _SHORTEST_RUN):
         return None
-    return sources.concat(placement.choose(False), sources.dtype, range(rank), dim)
+    batch = sources.concat(target, sources.dtype, order, axis)
+    if sources.channels_last:
+        return with_dims_in_order(batch, (0, rank - 1, *range(1, rank - 1)))
+    return batch
 
 
-def _stack(tensors: Any = None, dim: Any = 0, **others: Any) -> torch.Tensor | None:
-    sources = None if others or type(dim) is not int else _sources(tensors, 1)
+def _stack(
+    target: _core.Target, /, tensors: Any = None, dim: Any = 0, **others: Any
+) -> torch.Tensor | None:
+    sources = None if others or type(dim) is not int else _sources(tensors)
     rank = 0 if sources is None else tensors[0].ndim + 1
     if sources is None or not -rank <= dim < rank:
         return None
-    if dim % rank:
-        even = len(sources.shapes()) == 1
-        return _cat([tensor.unsqueeze(dim) for tensor in tensors], dim) if even else None
-    return sources.stack_unless_ragged(placement.choose(False), sources.dtype)
+    dim %= rank
+    if dim == 0:
+        return sources.stack_unless_ragged(target, sources.dtype)
+    if dim == rank - 1 or len(sources.shapes()) > 1:
+        return None
+    # As in torch, the tensors are joined along that dimension, which is then split in two.
+    joined, shape = _cat(target, tensors, dim), list(tensors[0].shape)
+    if joined is None:
+        return None
+    shape.insert(dim, len(tensors))
+    return joined.as_strided_(shape, joined.view(shape).stride())
 
 
 def _pad_sequence(
-    tensors: Any, batch_first: bool = False, value: Any = 0.0, side: str = "right", **others: Any
+    target: _core.Target,
+    /,
+    tensors: Any,
+    batch_first: bool = False,
+    value: Any = 0.0,
+    side: str = "right",
+    **others: Any,
 ) -> torch.Tensor | None:
-    sources = None if others or side not in ("left", "right") else _sources(tensors, 1)
+    sources = None if others or side not in ("left", "right") else _sources(tensors)
     if sources is None or not tensors[0].ndim or type(value) not in (int, float):
         return None
     shapes, dtype = sources.shapes(), sources.dtype
     if (shapes[:, 1:] != shapes[0, 1:]).any():
         return None
     fill = bytes(tensors[0].new_full((1,), float(value)).view(torch.uint8).tolist())
-    target, box = placement.choose(False), shapes.max(axis=0).tolist()
+    box = shapes.max(axis=0).tolist()
     batch = sources.pad(target, dtype, range(len(box)), None, box, fill, side == "left")
     return batch if batch_first else _core.copy_array(batch.transpose(0, 1), target)
 
@@ -114,11 +133,13 @@ class _Mode(TorchFunctionMode):
         self.calls += 1
         native = _NATIVE.get(func)
         if native is not None:
-            # In a worker, default_collate passes new shared memory that nothing else refers to.
-            no_out = options.get("out") is None or collation.called_by_default_collate()
+            # In a worker, default_collate passes new, row-major memory that nothing else refers to.
+            own_out = options.get("out") is not None and collation.called_by_default_collate()
+            no_out = own_out or options.get("out") is None
             given = {name: value for name, value in options.items() if name != "out" or not no_out}
             with modes.own_mode_suspended():
-                batch = None if modes.torch_is_watching() else native(*args, **given)
+                target = placement.choose(False).with_channels_last(not own_out)
+                batch = None if modes.torch_is_watching() else native(target, *args, **given)
             if batch is not None:
                 self.bytes_copied += batch.nbytes
                 return batch

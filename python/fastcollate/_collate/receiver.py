@@ -37,14 +37,17 @@ class Receiver(NamedTuple):
 
     def stacked_fields(self, layout: Layout, sample: object) -> Layout:
         """The fields whose rows, once in a buffer, are their batch."""
-        stacked = {path: field for path, field in layout.items() if self._stacks(sample, path)}
+        stacked = {}
+        for path, field in layout.items():
+            rule = rule_at(sample, path, self.collate._routes) or self.collate.default
+            if has_handler(sample, path):
+                continue
+            if rule is None and len(field.shape) > 3 and self.target().keeps_channels_last:
+                channels_last = _core.is_channels_last(_tree.find(sample, path))
+                stacked[path] = field._replace(channels_last=channels_last)
+            elif rule is None or (isinstance(rule, ColumnRule) and rule._stacks_equal_shapes):
+                stacked[path] = field
         return without_aliased(stacked, sample) if self.shows_values else stacked
-
-    def _stacks(self, sample: object, path: _tree.Path) -> bool:
-        rule = rule_at(sample, path, self.collate._routes) or self.collate.default
-        if rule is not None and not (isinstance(rule, ColumnRule) and rule._stacks_equal_shapes):
-            return False
-        return not has_handler(sample, path)
 
 
 def has_handler(sample: object, path: _tree.Path) -> bool:

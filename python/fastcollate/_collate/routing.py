@@ -130,10 +130,10 @@ def _cast_fields(walk: Walk, routes: Routes, default: AnyRule | None) -> dict[An
         if (dtype := rule._stacked_dtype(column)) is None:
             return None
         casts.append((key, column.stored(), dtype))
-    batch = {}
+    batch, row_major = {}, walk.target.with_channels_last(False)
     for key, stored, dtype in casts:
         try:
-            batch[key] = stored.stack_unless_ragged(walk.target, dtype)
+            batch[key] = stored.stack_unless_ragged(row_major, dtype)
         except MemoryError:
             raise Field(walk.target).child(marks, key).out_of_memory(len(stored)) from None
         if batch[key] is None:
@@ -293,7 +293,7 @@ class _Router:
             unchanged = (
                 rule._stacks_equal_shapes and self.walk.native and _is_array(first) and first.ndim
             )
-            batch = column.stacked(field.target) if unchanged else None
+            batch = column.stacked(field.target.with_channels_last(False)) if unchanged else None
             return rule._apply(column, field) if batch is None else batch
         adapter = adapter_for(first)
         if not (adapter and isinstance(adapter, TensorAdapter) and adapter.takes(column)):

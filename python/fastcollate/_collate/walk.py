@@ -98,6 +98,14 @@ class Walk:
         walk.numbers = self.numbers
         return walk
 
+    def _as_torch_stack(self) -> "Walk":
+        """Returns a walk that keeps channels-last in workers too, as ``torch.stack`` does."""
+        if self.target.keeps_channels_last:
+            return self
+        walk = Walk(self.target.with_channels_last(True))
+        walk.skeleton, walk.numbers = self.skeleton, self.numbers
+        return walk
+
     def _visit_container(self, column: Column, field: Field) -> Any:
         first, children = column[0], {}
         try:
@@ -125,7 +133,7 @@ class Walk:
             return batch
         if isinstance(adapter, RecordAdapter) and (entries := adapter.entries(column)):
             try:
-                return adapter.wrap(self.collate(entries, field.trail), column)
+                return adapter.wrap(self._as_torch_stack().collate(entries, field.trail), column)
             except MismatchError:
                 if handler is None:  # which would batch ragged samples too
                     raise

@@ -53,7 +53,11 @@ def _compile(steps: Sequence[Any], kind: Kind) -> Stretch | None:
                     break
                 if after.dtype.is_complex or values.requires_grad:
                     break
-                kind, table, maps_values = after, values.clone(), not same(values, ramp)
+                kind, table, maps_values = (
+                    after,
+                    values.clone(),
+                    not same(values, ramp, strides=False),
+                )
         except Exception:  # the step will raise it for the real image too, if it matters
             break
         length += 1
@@ -98,7 +102,7 @@ def _verified(stretch: Stretch, steps: Sequence[Any], kind: Kind) -> Stretch | N
         if not (
             found is not None
             and found.form is stretch.result.form
-            and same(pixels_of(result, found), pixels_of(image, found))
+            and same(pixels_of(result, found), pixels_of(image, found), strides=False)
             and torch.equal(ours.get_state(), theirs.get_state())
         ):
             return None

@@ -14,6 +14,7 @@ from torch_geometric.loader.dataloader import Collater
 from .. import _core
 from .._batch.columns import Column, Indices, NativeColumn
 from .._batch.comparing import same
+from .._batch.layout import has_row_major_strides
 from .._batch.picked import lengths_of
 from .._batch.skeleton import IN_COLUMN, BatchSkeleton
 from .._collate.adapters import Adapter
@@ -131,10 +132,17 @@ def _assemble(
     return batch
 
 
+def _may_be_channels_last(tensor: torch.Tensor) -> bool:
+    """Returns whether PyG's join, which may add a dimension first, could keep that format."""
+    return tensor.ndim > 2 and not (
+        tensor.layout == torch.strided and has_row_major_strides(tensor)
+    )
+
+
 def _listed_tensors(graph: Any, key: str, values: list[Any]) -> _Tensors | None:
     first = values[0]
-    if set(map(type, values)) != {torch.Tensor} or (first.ndim > 2 and not first.is_contiguous()):
-        return None  # torch would keep a channels-last layout
+    if set(map(type, values)) != {torch.Tensor} or _may_be_channels_last(first):
+        return None
     if (sources := _core.read_sources(tuple(values))) is None:
         return None
     dim, rank = graph.__cat_dim__(key, first, graph.stores[0]), first.ndim
@@ -230,7 +238,7 @@ class _StoredGraphs(NativeColumn):
         if type(stored) is not torch.Tensor or type(slices) is not torch.Tensor or "batch" in key:
             return None
         rank, bounds = stored.ndim, slices.numpy()
-        if rank == 0 or bounds.ndim != 1 or (rank > 2 and not stored.is_contiguous()):
+        if rank == 0 or bounds.ndim != 1 or _may_be_channels_last(stored):
             return None
         dim = rank - 1 if _is_index(key) else 0
         storage = _core.read_storage((stored.transpose(0, dim) if dim else stored,))

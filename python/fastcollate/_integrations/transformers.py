@@ -11,6 +11,7 @@ from transformers import BatchEncoding, PreTrainedTokenizerBase
 from .. import _core
 from .._batch.columns import Column, Indices
 from .._batch.comparing import same
+from .._batch.layout import with_dims_in_order
 from .._batch.picked import Form, TypedColumn, lengths_of, runs_of
 from .._batch.skeleton import BatchSkeleton
 from .._collate.replacement import Declined, Replacement, as_samples
@@ -276,15 +277,35 @@ def _by_default(_: Any, columns: Columns, target: _core.Target) -> Any:
 
 
 def _stacked(key: Hashable, column: Column, target: _core.Target) -> torch.Tensor:
+    """Returns what ``torch.stack`` makes of tensors, or ``np.stack`` of ndarrays."""
+    first = _first(column)
+    if first.ndim > 3:  # the library passes no `out`, so a worker's batch is no different
+        target = target.with_channels_last(isinstance(first, torch.Tensor))
     if isinstance(column, TypedColumn):
         batch = column.stacked(target)
     else:
         alike = set(map(type, column)) in ({torch.Tensor}, {np.ndarray})
         sources = _core.read_sources(tuple(column)) if alike else None
-        batch = None if sources is None else sources.stack_unless_ragged(target, sources.dtype)
+        if sources is None or len(sources.shapes()) > 1:
+            batch = None
+        elif isinstance(first, np.ndarray) and first.ndim > 1 and not first.flags.c_contiguous:
+            order = _numpy_order(key, column)
+            batch = sources.stack(target, sources.dtype, order, None)
+            with_dims_in_order(batch, (0, *(order.index(dim) + 1 for dim in range(len(order)))))
+        else:
+            batch = sources.stack_unless_ragged(target, sources.dtype)
     if batch is None:
         raise Declined(f"{key!r} differs in shape or type between the samples")
     return batch
+
+
+def _numpy_order(key: Hashable, arrays: Column) -> list[int]:
+    """Returns the arrays' dimensions from the outermost on, as ``np.stack`` keeps them."""
+    shape, strides = arrays[0].shape, arrays[0].strides
+    steps = [abs(stride) for stride in strides]
+    if min(shape) < 2 or len(set(steps)) < len(steps) or any(a.strides != strides for a in arrays):
+        raise Declined(f"the arrays of {key!r} have no one order in memory")
+    return sorted(range(len(steps)), key=steps.__getitem__, reverse=True)
 
 
 _Native = Callable[[Any, Columns, _core.Target], Any]

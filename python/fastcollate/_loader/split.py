@@ -176,7 +176,8 @@ class SplitScheduler(Scheduler):
     def _target(self) -> _core.Target:
         if self._shared:
             return _core.Target(settings.share().threads, True)
-        return self._receiver.target() if self._receiver else placement.choose(pin_memory=False)
+        with placement.as_in_worker():
+            return self._receiver.target() if self._receiver else placement.choose(pin_memory=False)
 
     def _layout_for(self, batch: _Batch) -> Layout:
         """A small field travels faster with its sample."""
@@ -276,7 +277,8 @@ class SplitScheduler(Scheduler):
         if not (ours and ours.only_stacks and skeleton.columns):
             self._start()  # so that the workers load while this process collates
         try:
-            result = ours(skeleton) if ours else collate(skeleton.restore(skeleton.samples))
+            with placement.as_in_worker():
+                result = ours(skeleton) if ours else collate(skeleton.restore(skeleton.samples))
             return pin_batch(result) if self._pins else result
         except Exception as error:
             return Failure(error)

@@ -1,8 +1,11 @@
 """Decides where a batch is allocated."""
 
+import contextlib
 import functools
 import math
 import os
+import threading
+from collections.abc import Iterator
 
 import torch
 
@@ -13,6 +16,23 @@ from . import fallbacks, pinning, settings
 _target = functools.cache(_core.Target)
 
 NO_SLABS = "torch's shared memory", "slabs cannot be shared on this system"
+
+
+class _Thread(threading.local):
+    collates_for_workers = False
+
+
+_thread = _Thread()
+
+
+@contextlib.contextmanager
+def as_in_worker() -> Iterator[None]:
+    """Makes this thread's batches row-major, as those of torch's worker processes are."""
+    before, _thread.collates_for_workers = _thread.collates_for_workers, True
+    try:
+        yield
+    finally:
+        _thread.collates_for_workers = before
 
 
 @functools.cache
@@ -48,6 +68,7 @@ def choose(
     if share.worker is not None:  # which never touches an accelerator
         allocate = None if can_use_slabs() else _allocate_in_torch_shared_memory
         return _target(threads, True, pin_memory, allocate)
+    keeps_channels_last = not _thread.collates_for_workers
     if (loader_pins if pin_memory is None else pin_memory) and pinning.possible():
-        return _target(threads, False, False, pinning.allocate)
-    return _target(threads)
+        return _target(threads, False, False, pinning.allocate, keeps_channels_last)
+    return _target(threads, False, False, None, keeps_channels_last)

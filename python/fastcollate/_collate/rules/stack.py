@@ -7,6 +7,7 @@ from typing import SupportsFloat, SupportsIndex
 import torch
 
 from ..._batch.columns import Column
+from ..._batch.layout import with_dims_in_order
 from ..._batch.picked import TypedColumn
 from ..._errors import ArgumentError
 from ..field import Field
@@ -38,7 +39,8 @@ class Stack(ConvertingRule):
         std: One number to divide by, or one for each channel.
         channel_dim: Which dimension of a sample has the channels, counted after `permute`: 1 for
             (T, C, H, W) clips. By default the first, with a warning if another has the same size.
-        memory_format: ``torch.channels_last`` or ``torch.channels_last_3d``.
+        memory_format: ``torch.channels_last`` or ``torch.channels_last_3d``. Without it, the
+            batch is contiguous.
 
     Examples:
         >>> Stack(permute=(1, 0), scale=0.5, mean=(0, 1))([np.uint8([[2, 4], [6, 8], [4, 4]])])
@@ -96,5 +98,4 @@ class Stack(ConvertingRule):
                 channel_dim=(normalization.channel_dim - 1) % rank
             )
         batch = sources.stack(field.target, dtype, order[1:] + order[:1], normalization)
-        moved = batch.movedim(-1, 1)
-        return batch.as_strided_(moved.shape, moved.stride())
+        return with_dims_in_order(batch, (0, rank, *range(1, rank)))

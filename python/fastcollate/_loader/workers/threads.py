@@ -14,7 +14,7 @@ import torch
 from ..._compat import thread_generators
 from ..._compat.loaders import STATUS_CHECK_SECONDS
 from ..._errors import WorkerError
-from ..._memory import accelerator, pinning
+from ..._memory import accelerator, pinning, placement
 from ..._torch_state import TorchState
 from ..config import LoaderConfig
 from ..source import GRACE_SECONDS, Failure
@@ -55,7 +55,7 @@ class _Work:
             stop_if_cancelled()
             if worker_id not in self._started:
                 self._start(worker_id)
-            with state.applied():
+            with state.applied(), placement.as_in_worker():
                 self.results.put((key, self._job(task)))
         except _Cancelled:
             pass
