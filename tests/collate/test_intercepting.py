@@ -1,6 +1,6 @@
 """A user's own collate function, under `optimize`."""
 
-import pickle
+import functools
 
 import pytest
 import torch
@@ -8,6 +8,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, default_collate
 
 import fastcollate
+from fastcollate._compat import tensors
 from optimized import assert_equivalent
 from support import Counts, assert_same, outcome
 
@@ -130,33 +131,44 @@ def test_mode_pauses_where_it_does_not_pay_and_comes_back():
     assert all(watched[-20:])
 
 
-class Scaling:
-    factor = 1
+ATTENTION = {
+    "encoder": lambda model, x, mask: model(x, src_key_padding_mask=mask),
+    "layer": lambda model, x, mask: model.layers[0](x, src_key_padding_mask=mask),
+    "forward": lambda model, x, mask: model.layers[0].forward(x),
+    "heads": lambda model, x, mask: model.layers[0].self_attn(x, x, x, need_weights=False)[0],
+    "under-a-mode": lambda model, x, mask: under_a_mode(model, x, None, mask),
+}
 
-    def __call__(self, samples):
-        return torch.stack(samples) * self.factor
 
-
-def test_attributes_are_the_originals_and_it_pickles():
-    function = optimized(original := Scaling())
-    function.factor = 3
-    assert (original.factor, function.factor) == (3, 3)
-    assert_same(pickle.loads(pickle.dumps(function))(even()), original(even()))
+def under_a_mode(function, *arguments):
+    with torch.device("cpu"):
+        return function(*arguments)
 
 
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
-def test_attention_keeps_its_fused_path():
-    layer = torch.nn.TransformerEncoderLayer(8, 2, 8, batch_first=True)
+@pytest.mark.parametrize("name", ATTENTION)
+def test_attention_keeps_its_fused_path_in_any_batch(name):
+    torch.manual_seed(0)
+    layer = torch.nn.TransformerEncoderLayer(32, 2, 32, batch_first=True)
     model = torch.nn.TransformerEncoder(layer, 1).eval()
 
     @torch.no_grad()
     def collate(samples):
         batch = pad_sequence(samples, batch_first=True)
-        return model(batch, src_key_padding_mask=batch[..., 0] == 0)
+        return ATTENTION[name](model, batch, batch[..., 0] == 0) if len(batch) > 1 else batch
 
-    function, samples = optimized(collate), [torch.rand(n, 8) + 1 for n in (2, 5)]
-    for _ in range(2):
-        assert_same(function(samples), collate(samples))
+    samples = [torch.rand(n, 32) + 1 for n in (20, 50)]
+    for function in (optimized(collate), optimized(functools.partial(optimized(collate)))):
+        for batch in (samples[:1], samples, samples):
+            assert_same(function(batch), collate(batch))
+    assert not torch.overrides.has_torch_function(samples)
+
+
+def test_nothing_is_intercepted_if_our_tensors_could_not_grow(monkeypatch):
+    monkeypatch.setattr(tensors, "growable", False)
+    counted = Counts()
+    assert_same(optimized(torch.stack)(even()), torch.stack(even()))
+    assert (counted.allocated, counted.fallbacks("collate function left as it is")) == (0, 1)
 
 
 @pytest.mark.slow

@@ -1,9 +1,7 @@
 """Sends the large copies in a user's collate function to the engine, through a function mode."""
 
 import contextlib
-import sysconfig
-import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,21 +11,18 @@ from torch.overrides import TorchFunctionMode
 from .. import _core
 from .._batch.layout import with_dims_in_order
 from .._compat import collation, modes
+from .._compat import tensors as plain_tensors
 from .._eager import untraced
 from .._memory import fallbacks, placement
-from .replacement import StandIn, name_of
+from .stand_in import StandIn, state_of
 
 _LEAST_BYTES = 256 << 10  # of a result. The allocator reuses smaller blocks by itself
 _BYTES_FOR_A_CALL = 32 << 10  # our copy of that many saves what the mode adds to one torch call
 _SHORTEST_RUN = 64  # bytes. Torch interleaves shorter pieces faster
 _PATIENCE = 3  # batches in a row that do not pay
 _LONGEST_PAUSE = 1024  # batches, after which the mode is tried again
-_FREE_THREADED = bool(sysconfig.get_config_var("Py_GIL_DISABLED"))
-_ATTENTION = (
-    torch.nn.TransformerEncoder,
-    torch.nn.TransformerEncoderLayer,
-    torch.nn.MultiheadAttention,
-)
+_LEFT_AS_IT_IS = "collate function left as it is"
+_DIM = torch.Tensor.dim
 
 
 def _sources(tensors: Any) -> _core.Sources | None:
@@ -117,8 +112,15 @@ _NATIVE: dict[object, Callable[..., torch.Tensor | None]] = {
 class _Mode(TorchFunctionMode):
     """For one call of the user's function. Torch turns it off while it handles an operation."""
 
-    def __init__(self) -> None:
+    def __init__(self, scope: contextlib.ExitStack) -> None:
         self.calls = self.bytes_copied = 0
+        self._scope = scope  # which has entered the mode
+
+    def _end_for_attention(self) -> None:
+        """Ends the mode for the rest of the call, unless the user has one of their own too."""
+        if modes.own_mode_is_alone():
+            self._scope.close()
+            fallbacks.count(_LEFT_AS_IT_IS, "from where it runs attention")
 
     def __torch_function__(
         self,
@@ -131,6 +133,8 @@ class _Mode(TorchFunctionMode):
         if is_dynamo_compiling():
             return func(*args, **options)
         self.calls += 1
+        if func is _DIM and modes.caller_checks_for_modes():
+            return modes.RankWithCallback(func(*args, **options), self._end_for_attention)
         native = _NATIVE.get(func)
         if native is not None:
             # In a worker, default_collate passes new, row-major memory that nothing else refers to.
@@ -139,19 +143,13 @@ class _Mode(TorchFunctionMode):
             given = {name: value for name, value in options.items() if name != "out" or not no_out}
             with modes.own_mode_suspended():
                 target = placement.choose(False).with_channels_last(not own_out)
-                batch = None if modes.torch_is_watching() else native(target, *args, **given)
+                # Torch's own shared memory, which stands in for slabs, could not be resized.
+                declines = modes.torch_is_watching() or not (own_out or target.allocate is None)
+                batch = None if declines else native(target, *args, **given)
             if batch is not None:
                 self.bytes_copied += batch.nbytes
                 return batch
         return func(*args, **options)
-
-
-def _may_hook_modules() -> bool:
-    """Without a GIL, a change to the global hooks can fail a module call on another thread."""
-    if not _FREE_THREADED:
-        return True
-    workers = (thread.name.startswith("fastcollate-worker") for thread in threading.enumerate())
-    return threading.current_thread() is threading.main_thread() and not any(workers)
 
 
 class Intercepting(StandIn):
@@ -161,52 +159,29 @@ class Intercepting(StandIn):
     """
 
     def __init__(self, original: Callable[..., Any]) -> None:
-        self._misses = self._pause = 0
-        self._attends: bool | None = None  # whether it runs attention, once that is known
-        self.original = original
+        super().__init__(original)
+        state_of(self).update(misses=0, pause=0)
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         if is_dynamo_compiling():
             return untraced(Intercepting.__call__)(self, *arguments, **options)
-        state = vars(self)  # worker threads may race for these, which only moves a pause
-        if state["_pause"] > 0:
-            state["_pause"] -= 1
-            return self.original(*arguments, **options)
-        if state["_attends"] or modes.torch_is_watching():
-            return self.original(*arguments, **options)
-        if state["_attends"] is None and not _may_hook_modules():
-            fallbacks.count("collate function left as it is", "it runs on threads without a GIL")
-            return self.original(*arguments, **options)
+        state = state_of(self)  # worker threads may race for it, which only moves a pause
+        original = state["original"]
+        if state["pause"] > 0:
+            state["pause"] -= 1
+            return original(*arguments, **options)
+        if modes.torch_is_watching() or modes.own_mode_is_alone():
+            return original(*arguments, **options)
+        if not plain_tensors.growable:
+            fallbacks.count(_LEFT_AS_IT_IS, "with this torch, our tensors could not be resized")
+            return original(*arguments, **options)
         with contextlib.ExitStack() as scope:
-            mode = scope.enter_context(_Mode())
+            mode = scope.enter_context(_Mode(scope))
             scope.enter_context(modes.own_mode())
-            with self._leaving_for_attention(scope):
-                batch = self.original(*arguments, **options)
+            batch = original(*arguments, **options)
         pays = mode.bytes_copied >= max(_LEAST_BYTES, mode.calls * _BYTES_FOR_A_CALL)
-        state["_misses"] = misses = 0 if pays else state["_misses"] + 1
+        state["misses"] = misses = 0 if pays else state["misses"] + 1
         if misses >= _PATIENCE:
-            state["_pause"] = min(_LONGEST_PAUSE, 64 << min(misses - _PATIENCE, 8))
-            fallbacks.count("collate function left as it is", "it copies too little to gain")
+            state["pause"] = min(_LONGEST_PAUSE, 64 << min(misses - _PATIENCE, 8))
+            fallbacks.count(_LEFT_AS_IT_IS, "it copies too little to gain")
         return batch
-
-    @contextlib.contextmanager
-    def _leaving_for_attention(self, scope: contextlib.ExitStack) -> Iterator[None]:
-        """Under any mode it skips its fused path, whose results differ. The first call tells."""
-        if self._attends is not None:
-            yield
-            return
-        thread = threading.get_ident()
-
-        def before_forward(module: torch.nn.Module, _: object) -> None:
-            if isinstance(module, _ATTENTION) and not is_dynamo_compiling():  # noqa: SIM102
-                if threading.get_ident() == thread and not modes.torch_is_watching():
-                    self._attends = True
-                    scope.close()
-                    fallbacks.count("collate function left as it is", "it runs attention")
-
-        with torch.nn.modules.module.register_module_forward_pre_hook(before_forward):
-            yield
-        self._attends = bool(self._attends)
-
-    def __repr__(self) -> str:
-        return f"optimized({name_of(self.original)})"

@@ -1,6 +1,7 @@
 """What a dataset may know of the collate function that will get its batch."""
 
-from collections.abc import Iterable
+import copy
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from .. import _core, _tree
@@ -8,9 +9,14 @@ from .._batch.layout import Layout, without_aliased
 from .._compat import collation, modes
 from .._memory import placement
 from .api import PADDING, PLAIN, Collate, pad, stack
-from .replacement import Replacement
+from .replacement import Replacement, collate_with
 from .routing import ColumnRule, rule_at
-from .rules.base import ArrayRule
+from .rules.base import ArrayRule, Keep
+from .stand_in import state_of
+
+# To a dataset, a replacement has these rules: it may pass the samples on to the library's code.
+_KEEPING = Collate(default=Keep())
+_KEEPING_PINNED = Collate(default=Keep(), pin_memory=True)
 
 
 class Receiver(NamedTuple):
@@ -18,12 +24,25 @@ class Receiver(NamedTuple):
 
     collate: Collate
     loader_pins: bool
+    replacement: Replacement | None = None  # which then collates in place of `collate`
 
     def target(self) -> _core.Target:
         return placement.choose(self.collate.pin_memory, self.collate.threads, self.loader_pins)
 
     def __call__(self, samples: Iterable[Any]) -> Any:
+        if self.replacement is not None:
+            return collate_with(self.replacement, samples, self.loader_pins)
         return self.collate._collate_samples(samples, self.loader_pins)
+
+    def always_pinning(self) -> Callable[[Any], Any]:
+        """Returns a copy of the collate function that builds its batches in pinned memory."""
+        if self.replacement is None:
+            collate = copy.copy(self.collate)
+            collate.pin_memory = True
+            return collate
+        replacement = type(self.replacement)(state_of(self.replacement)["original"])
+        state_of(replacement).update(state_of(self.replacement), pin_memory=True)
+        return replacement
 
     @property
     def shows_values(self) -> bool:
@@ -63,9 +82,10 @@ def _as_collate(collate_fn: object) -> Collate | None:
         return PLAIN
     if collate_fn is pad:
         return PADDING
+    if isinstance(collate_fn, Replacement):
+        return _KEEPING_PINNED if state_of(collate_fn).get("pin_memory") else _KEEPING
     if isinstance(collate_fn, Collate):
-        unchanged = type(collate_fn).__call__ in (Collate.__call__, Replacement.__call__)
-        return collate_fn if unchanged else None
+        return collate_fn if type(collate_fn).__call__ is Collate.__call__ else None
     if isinstance(collate_fn, ArrayRule) and type(collate_fn).__call__ is ArrayRule.__call__:
         return Collate({(): collate_fn})
     return None
@@ -80,4 +100,7 @@ def receiver_for(collate_fn: object, loader_pins: bool = False) -> Receiver | No
     """None unless the function is ours and unchanged, and may copy natively just now."""
     if (collate := _as_collate(collate_fn)) is None:
         return None
-    return None if modes.torch_is_watching() else Receiver(collate, loader_pins)
+    if modes.torch_is_watching():
+        return None
+    replacement = collate_fn if isinstance(collate_fn, Replacement) else None
+    return Receiver(collate, loader_pins, replacement)

@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 from .. import _core
 from .._batch.comparing import same
 from .._batch.picked import scratch
-from .._collate.replacement import name_of
+from .._collate.stand_in import name_of
 from .._compat import modes
 from .._memory import fallbacks
 from . import steps as torchvision_steps

@@ -19,6 +19,7 @@ from .._batch.picked import lengths_of
 from .._batch.skeleton import IN_COLUMN, BatchSkeleton
 from .._collate.adapters import Adapter
 from .._collate.replacement import Declined, Replacement, as_samples
+from .._collate.stand_in import state_of
 from .._compat import graphs as pyg
 from .._compat import modes
 from .._datasets import indices as index_tools
@@ -345,7 +346,8 @@ class GraphCollater(Replacement):
             graphs = as_samples(samples)
             if not isinstance(graphs[0], BaseData):
                 return Collater.__call__(self, graphs)  # which comes back here for the fields
-        return _batch(graphs, self.follow_batch, self.exclude_keys, target)
+        collater = state_of(self)["original"]
+        return _batch(graphs, collater.follow_batch, collater.exclude_keys, target)
 
 
 class _Adapter(Adapter):

@@ -15,6 +15,7 @@ from .._batch.layout import with_dims_in_order
 from .._batch.picked import Form, TypedColumn, lengths_of, runs_of
 from .._batch.skeleton import BatchSkeleton
 from .._collate.replacement import Declined, Replacement, as_samples
+from .._collate.stand_in import state_of
 from .._compat import libraries
 
 Columns = dict[Any, Column]
@@ -330,19 +331,20 @@ class Collator(Replacement):
     library = "transformers"
 
     def __init__(self, original: Callable[..., Any]) -> None:
-        self._checked: dict[tuple[Hashable, ...], bool] = {}  # by the samples' keys
         super().__init__(original)
+        state_of(self)["checked"] = {}
 
     def _natively(self, samples: list[Any] | BatchSkeleton, target: _core.Target) -> Any:
-        collator, columns = self.original, _columns(samples)
+        state = state_of(self)
+        collator, checked, columns = state["original"], state["checked"], _columns(samples)
         native = _native_for(collator)
         if native is None or getattr(collator, "return_tensors", "pt") != "pt":
             raise Declined("return_tensors")
         batch = native(collator, columns, target)
         keys = tuple(columns)
-        if keys not in self._checked:
-            self._checked[keys] = _agrees_with_library(collator, native, columns)
-        if not self._checked[keys]:
+        if keys not in checked:
+            checked[keys] = _agrees_with_library(collator, native, columns)
+        if not checked[keys]:
             raise Declined("this version batches differently")
         return batch
 

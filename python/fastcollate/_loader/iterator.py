@@ -1,6 +1,5 @@
 """The iterator of a `DataLoader`: picks a source, and sees that it is always closed."""
 
-import copy
 import dataclasses
 import sys
 import time
@@ -46,9 +45,7 @@ def _for_transfer(config: LoaderConfig) -> LoaderConfig:
         accelerator.copy_stream(device)
     if receiver is None or receiver.collate.pin_memory is not None:
         return config
-    pinning = copy.copy(receiver.collate)
-    pinning.pin_memory = True
-    return config.replace(collate_fn=pinning)
+    return config.replace(collate_fn=receiver.always_pinning())
 
 
 def _open(config: LoaderConfig, progress: Progress) -> Source:

@@ -9,7 +9,8 @@ from .. import _integrations
 from .._collate.api import stack
 from .._collate.intercepting import Intercepting
 from .._collate.receiver import is_ours
-from .._collate.replacement import Replacement, name_of
+from .._collate.replacement import Replacement
+from .._collate.stand_in import name_of
 from .._datasets.twin import is_twin, twin_of
 from .._datasets.wrappers import OurDataset, as_ours, inherits, inner_dataset
 from .._images.pipeline import Pipeline

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from .._collate.replacement import name_of
+from .._collate.stand_in import name_of
 from .._loader.config import LoaderConfig
 from .._progress import aligned, duration
 from .search import Result, Search
