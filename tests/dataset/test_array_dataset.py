@@ -1,4 +1,5 @@
 import copy
+import mmap
 import pickle
 
 import numpy as np
@@ -184,9 +185,13 @@ def test_unpickling_does_not_empty_a_new_file(tmp_path):
 
 
 @linux_only
+@pytest.mark.parametrize("is_split", [False, True])
 @pytest.mark.parametrize("change", ["write", "delete", "replace", "copy"])
-def test_memmap_that_its_file_no_longer_shows_pickles_its_contents(path, change):
+def test_memmap_that_its_file_no_longer_shows_pickles_its_contents(path, change, is_split):
     mapped = np.load(path, "c" if change == "write" else "r")
+    if is_split:  # the kernel then has two mappings for it
+        mapped.base.madvise(mmap.MADV_RANDOM, 0, mmap.PAGESIZE)
+    assert len(pickle.dumps(ArrayDataset(mapped))) < 1000
     if change == "write":
         mapped[7] = -1
     elif change == "copy":

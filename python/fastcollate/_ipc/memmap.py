@@ -6,7 +6,7 @@ import mmap
 import os
 import re
 from multiprocessing.context import get_spawning_popen
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -15,10 +15,12 @@ from .._errors import ArgumentError
 from .._memory import fallbacks
 
 _PAGE = 4096
+_PAGES_AT_ONCE = 1 << 16
 _LARGE_BYTES = 1 << 20  # finding the file of a smaller one takes longer than copying it
 
 for_workers = contextvars.ContextVar("for_workers", default=False)  # set while pickling for them
 
+_Owner = TypeVar("_Owner")
 Array = np.ndarray[Any, Any]
 
 
@@ -34,9 +36,44 @@ def _file_of(mapped: "np.memmap[Any, Any]") -> str | None:
     """Where the mapped file is now. None if it is gone, or a private mapping was written to."""
     if mapped.filename is None:
         return None
+    try:
+        return _linked_file(mapped)
+    except OSError:
+        return _listed_file(mapped)
+
+
+def _linked_file(mapped: "np.memmap[Any, Any]") -> str | None:
+    """Asks Linux about this one mapping, which takes no longer however many others there are.
+
+    Raises OSError if the system does not say, or has split the mapping.
+    """
+    low = mapped.ctypes.data // mmap.PAGESIZE
+    high = -(-(mapped.ctypes.data + mapped.nbytes) // mmap.PAGESIZE)
+    bounds = f"{low * mmap.PAGESIZE:x}-{high * mmap.PAGESIZE:x}"
+    path = os.readlink(_system.PROC / "self/map_files" / bounds)
+    if path.endswith(" (deleted)") or (mapped.mode == "c" and _has_private_pages(low, high)):
+        return None
+    os.stat(path)  # a path in another mount namespace is of no use
+    return path
+
+
+def _has_private_pages(low: int, high: int) -> bool:
+    """Whether any page between these page numbers is in memory or swap, but not the file's."""
+    with open(_system.PROC / "self/pagemap", "rb") as pages:
+        pages.seek(low * 8)
+        for first in range(low, high, _PAGES_AT_ONCE):
+            entries = pages.read(8 * min(_PAGES_AT_ONCE, high - first))
+            flags = np.frombuffer(entries, np.uint64) >> 61  # in memory, in swap, of a file
+            if ((flags > 1) & (flags & 1 == 0)).any():
+                return True
+    return False
+
+
+def _listed_file(mapped: "np.memmap[Any, Any]") -> str | None:
+    """Searches the list of all this process's mappings for the file."""
     regions = _system.read(_system.PROC / ("self/smaps" if mapped.mode == "c" else "self/maps"))
     if not regions:
-        return os.path.realpath(mapped.filename) if _seems_unchanged(mapped) else None
+        return os.path.realpath(str(mapped.filename)) if _seems_unchanged(mapped) else None
     start, found = mapped.ctypes.data, None
     for region in re.split(r"^(?=[0-9a-f]+-[0-9a-f]+ )", regions, flags=re.MULTILINE)[1:]:
         bounds, _, _, _, *rest = region.partition("\n")[0].split(None, 5)
@@ -50,7 +87,7 @@ def _file_of(mapped: "np.memmap[Any, Any]") -> str | None:
     inode, path = found  # the kernel's path follows a rename, and has no symbolic link
     if os.path.isfile(path):
         return path
-    named = os.path.realpath(mapped.filename)
+    named = os.path.realpath(str(mapped.filename))
     return named if os.path.isfile(named) and os.stat(named).st_ino == int(inode) else None
 
 
@@ -170,3 +207,10 @@ def for_pickling(array: Any) -> Any:
     low = array.ctypes.data + sum(reach for reach in reaches if reach < 0)
     high = array.ctypes.data + sum(reach for reach in reaches if reach > 0) + array.itemsize
     return _Overlapping(array, low, high) if high - low < array.nbytes else array
+
+
+def shallow_copy(owner: _Owner) -> _Owner:
+    """The ``__copy__`` of a class whose state uses `for_pickling`, and so has no real arrays."""
+    duplicate = object.__new__(type(owner))
+    vars(duplicate).update(vars(owner))
+    return duplicate
