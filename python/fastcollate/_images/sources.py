@@ -211,6 +211,12 @@ def is_file(value: object) -> bool:
     return isinstance(value, (str, bytes, os.PathLike))
 
 
+def stored_file(value: Any) -> Any:
+    """Returns the bytes or path of an image that a table has as both. Other values pass through."""
+    is_stored = type(value) is dict and value.keys() == {"bytes", "path"}
+    return value["bytes"] or value["path"] if is_stored else value
+
+
 def images_of(values: Sequence[Any]) -> Images:
     """A column of images in any form."""
     if isinstance(values, FileColumn):
@@ -220,6 +226,8 @@ def images_of(values: Sequence[Any]) -> Images:
         if kind is None or kind.dtype is not torch.uint8 or (pixels := values.sources()) is None:
             return images_of(list(for_user()))
         return Arrays(lambda position: for_user()[position], kind, pixels)
+    if type(values[0]) is dict:
+        values = list(map(stored_file, values))
 
     def load(position: int) -> Any:
         value = values[position]

@@ -15,7 +15,7 @@ from .._errors import ArgumentTypeError, add_context
 from .._memory import placement
 from .batch import Group, render_batch
 from .pipeline import Pipeline
-from .sources import Images, images_of, is_file, open_rgb
+from .sources import Images, images_of, is_file, open_rgb, stored_file
 from .steps import Wrapper
 
 
@@ -45,6 +45,7 @@ class Transform(Wrapper, routing.ValueRule):
     def __call__(self, sample: Any, *others: Any) -> Any:
         if is_dynamo_compiling():
             return untraced(Transform.__call__)(self, sample, *others)
+        sample = stored_file(sample)
         if others:  # such as boxes and masks
             return self.transform(_opened(sample), *others)
         if not isinstance(sample, list):
