@@ -1,7 +1,10 @@
+import datetime
 import itertools
 import os
 import pickle
 from concurrent.futures import ThreadPoolExecutor
+from decimal import Decimal
+from pathlib import Path, PurePosixPath
 
 import numpy as np
 import pytest
@@ -23,6 +26,10 @@ NUMBERS = np.arange(ROWS)
 WORDS = ["", "añb", "漢字", "plain"] * (ROWS // 4)
 GRID = np.arange(ROWS * 6, dtype=np.float32).reshape(ROWS, 2, 3)
 RAGGED = [np.arange(n % 7, dtype=np.int32) + n for n in range(ROWS)]
+
+NOTES = [None if n % 3 == 0 else WORDS[n] for n in range(ROWS)]
+CENTS = np.random.default_rng(0).integers(0, 10**9, ROWS)
+PRICES = [Decimal(cents) / 100 for cents in CENTS.tolist()]
 
 
 def fixed(array):
@@ -47,6 +54,16 @@ COLUMNS = {
     "even": (pa.array(list(GRID[:, 0])), GRID[:, 0]),
     "nested": (pa.array(GRID.tolist(), pa.list_(pa.list_(pa.float32()))), GRID),
     "flags": (pa.array((GRID[:, 0] % 4 == 0).tolist()), GRID[:, 0] % 4 == 0),
+    "notes": (pa.array(NOTES), NOTES),
+    "coded_notes": (pa.array(NOTES).dictionary_encode(), NOTES),
+    "turned": (
+        pa.FixedShapeTensorArray.from_numpy_ndarray(GRID.swapaxes(1, 2)),
+        GRID.swapaxes(1, 2),
+    ),
+    "runs": (pa.RunEndEncodedArray.from_arrays([10, 20, 30, 40], [0, 1, 2, 3]), NUMBERS // 10),
+    "decimal": (pa.array(PRICES), CENTS / 100),
+    "decimals": (pa.array([[price] for price in PRICES]), CENTS[:, None] / 100),
+    "whole_decimal": (pa.array([Decimal(2**62 + n) for n in range(ROWS)]), 2**62 + NUMBERS),
     "struct": (pa.array([{"a": n} for n in range(ROWS)]), [{"a": n} for n in range(ROWS)]),
 }
 TABLE = pa.table({name: array for name, (array, _) in COLUMNS.items()})
@@ -242,7 +259,16 @@ def test_table_pickles_beside_a_mapped_file_whose_name_is_not_utf8(tmp_path):
 
 @pytest.mark.parametrize(
     "values",
-    [[1, 2, None], [True, True, None], ["a", "b", None], [[1], [], None], [[1], [], [2, None]]],
+    [
+        [1, 2, None],
+        [True, True, None],
+        [[1], [], None],
+        [[1], [], [2, None]],
+        [{"a": "x"}, {"a": None}, None],
+        pa.array([[("k", 1)], [], [("k", None)]], pa.map_(pa.string(), pa.int8())),
+        pa.RunEndEncodedArray.from_arrays([2, 3], [1, None]),
+        pa.StructArray.from_arrays([pa.RunEndEncodedArray.from_arrays([2, 3], [1, None])], ["a"]),
+    ],
 )
 def test_null_names_its_column_and_row(values):
     table = in_chunks(pa.table({"bad": values, "good": [1, 2, 3]}), [1])
@@ -285,6 +311,9 @@ def test_offsets_that_do_not_fit_are_refused(middle, text):
         ([{"a": 1}, (1,)], None, "row 1: expected a dict"),
         ([{"a": 1}, {"a": "b"}], None, "column 'a': its values do not make one column"),
         ([{"a": 1 << 70}], None, "int64 cannot hold"),
+        (pa.table({"a": [Decimal(2**63)]}), None, "a decimal that int64 cannot hold"),
+        (TABLE, ["struct.b"], "no column 'struct.b'.* has no member 'b'"),
+        (TABLE, ["i1.b"], "no column 'i1.b'.* has no member 'b'"),
         (np.ones(3), None, "expected an Arrow table"),
     ],
 )
@@ -361,3 +390,70 @@ def test_matrix_with_unsigned_64_bit_numbers():
 def test_arrays_inside_a_records_value_are_refused(value):
     with pytest.raises(CollateError, match=r"column 'v', row 0: .* would lose its dtype"):
         TableDataset([{"v": value}])
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
+@pytest.mark.parametrize("has_null", [False, True])
+def test_tensor_column_has_the_logical_values_that_arrow_specifies(order, has_null, monkeypatch):
+    """Pyarrow's to_numpy_ndarray is no reference: its strides overlap for some permutations."""
+    numbers = np.arange(72.0)
+    storage = pa.FixedSizeListArray.from_arrays(
+        pa.array(numbers, mask=numbers * has_null == 30), 24
+    )
+    kind = pa.fixed_shape_tensor(pa.float64(), (2, 3, 4), permutation=order)
+    whole = np.stack([row.transpose(order) for row in numbers.reshape(3, 2, 3, 4)])
+    expected = torch.tensor(np.where(whole * has_null == 30, np.nan, whole))
+    if not has_null:
+        monkeypatch.setattr("fastcollate._tables.columns.row_picker", None)  # no Python for a row
+    dataset = TableDataset(pa.table({"x": pa.ExtensionArray.from_storage(kind, storage)}))
+    assert_same(dataset[[2, 1]]["x"], expected[[2, 1]].contiguous())
+
+
+@pytest.mark.parametrize("value", ["a", b"a", datetime.date(2020, 1, 2), None])
+def test_null_among_values_that_are_batched_as_a_list_is_none(value):
+    rows = [{"x": each, "in": {"x": each, "f": None}} for each in (None, value)]
+    rows[1]["in"]["f"] = 0.5
+    batch = TableDataset(pa.Table.from_pylist(rows))[:]
+    assert list(batch["x"]) == list(batch["in"]["x"]) == [None, value]
+    assert_same(batch["in"]["f"], torch.tensor([np.nan, 0.5], dtype=torch.float64))
+
+
+@pytest.mark.parametrize("source", ["arrow", "parquet", "records"])
+def test_dot_names_a_member_of_a_struct(source, tmp_path):
+    rows = [{"v": {"size": None, "box": {"w": n, "h": n / 2}}, "v.size": -n} for n in range(3)]
+    rows[0]["v"]["size"] = 1
+    table = pa.Table.from_pylist(rows)
+    given = {"arrow": table, "parquet": write(table, tmp_path / "t.parquet"), "records": rows}
+    batch = TableDataset(given[source], {"x": ["v.box.w", "v.box.h"], "own": "v.size"})[1:]
+    assert (batch["x"].tolist(), batch["own"].tolist()) == ([[1, 0.5], [2, 1]], [-1, -2])
+
+
+@pytest.mark.parametrize("kind", [Path, PurePosixPath])
+def test_paths_stay_paths(kind):
+    rows = [{"path": kind("a/é.jpg")}, {"path": None}, {"path": kind("caf\udce9")}]
+    dataset = pickle.loads(pickle.dumps(TableDataset(rows)))
+    assert_same([dataset[row] for row in range(3)], rows)
+
+
+@pytest.mark.parametrize("empty", [torch.tensor([]), np.array([]), []], ids=type)
+@pytest.mark.parametrize(
+    "full", [torch.tensor([1, 2**53 + 1]), np.ones((2, 4), np.uint8), [1, 2]], ids=type
+)
+def test_empty_row_takes_the_type_of_the_others(empty, full):
+    dataset = TableDataset([{"x": empty}, {"x": full}, {"x": empty}])
+    assert_same([dataset[row]["x"] for row in range(3)], [full[:0], full, full[:0]])
+
+
+def test_image_stored_as_bytes_and_path_is_transformed(tmp_path):
+    transforms = pytest.importorskip("torchvision.transforms")
+    image = pytest.importorskip("PIL.Image")
+    image.effect_noise((16, 16), 50).convert("RGB").save(path := tmp_path / "a.jpg")
+    data = path.read_bytes()
+    stored = [(data, None), (data, "elsewhere.jpg"), (None, str(path))]
+    dataset = TableDataset(pa.table({"image": [{"bytes": b, "path": p} for b, p in stored]}))
+    transform = fastcollate.Transform(transforms.ToTensor())
+    with image.open(path) as opened:
+        expected = transforms.ToTensor()(opened)
+    batch = fetch(dataset, [0, 1, 2], Collate({"image": transform}))
+    assert_same(batch["image"], torch.stack([expected] * 3))
+    assert_same(transform(dataset[2]["image"]), expected)

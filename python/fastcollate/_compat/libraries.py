@@ -1,6 +1,7 @@
 """The private attributes of optional libraries."""
 
 import operator
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +13,11 @@ _header = operator.attrgetter("_batch_size", "_device", "_td_dim_names")
 # A MetaTensor's public properties run Python. Its adapter checks these against them.
 meta_of = operator.attrgetter("_meta")
 operations_of = operator.attrgetter("_applied_operations")
+
+
+def is_from(value: object, module: str, name: str) -> bool:
+    """Whether the value is of that class of an optional library, which this does not import."""
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
 def spatial_ranks(tensors: Sequence[Any]) -> list[int]:

@@ -30,10 +30,12 @@ class TableDataset(ColumnDataset):
     row, so forked workers do not copy the table page by page.
 
     Args:
-        table: An Arrow table, a pandas or polars DataFrame, the path of a Parquet or Arrow file or
-            a list of such paths, a Hugging Face ``Dataset``, or a list of dicts.
+        table: An Arrow table, a pandas or polars DataFrame, a Hugging Face ``Dataset``, or a list
+            of dicts. Or Parquet, Arrow or CSV files: a path, a folder, a pattern, or several of
+            those.
         fields: A list of the columns to use. Or a dict that gives each field its column, or a list
-            of numeric columns that form a matrix. By default, every column.
+            of numeric columns that form a matrix. A dot names a member of a struct, as in
+            ``"box.width"``. By default, every column.
     """
 
     def __init__(

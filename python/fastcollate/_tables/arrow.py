@@ -1,6 +1,7 @@
 """A table's rows by position, whatever its chunks."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
+from pathlib import PurePath
 from typing import Any, Protocol
 
 import numpy as np
@@ -8,9 +9,11 @@ import pyarrow as pa
 
 from .._batch.columns import Indices, NativeColumn
 from .._batch.picked import Form
-from .._errors import ArgumentError, MissingKeyError
+from .._errors import ArgumentError
 from . import columns, locations
 from .columns import Picker
+
+ColumnForm = Form | type[PurePath]  # a column of paths is stored as bytes, and has their class here
 
 
 class Table(Protocol):
@@ -18,19 +21,6 @@ class Table(Protocol):
 
     def read(self, indices: Indices) -> dict[Hashable, NativeColumn]:
         """Those rows of each column. The indices are in range, and nobody changes them."""
-
-
-def positions_of(wanted: Sequence[Hashable] | None, names: Sequence[Hashable]) -> list[int]:
-    """Where each wanted column is among the names. None wants all."""
-    places: dict[Hashable, list[int]] = {}
-    for position, name in enumerate(names):
-        places.setdefault(name, []).append(position)
-    for name in places if wanted is None else wanted:
-        if name not in places:
-            raise MissingKeyError(f"there is no column {name!r}. The columns are {list(names)}.")
-        if len(places[name]) > 1:
-            raise ArgumentError(f"{len(places[name])} columns have the name {name!r}")
-    return [places[name][0] for name in (places if wanted is None else wanted)]
 
 
 class ChunkedRows:
@@ -65,7 +55,7 @@ class ChunkedRows:
 class ArrowTable:
     """`forms` names the table's columns in their order, by names that need not be strings."""
 
-    def __init__(self, table: Any, forms: dict[Hashable, Form]) -> None:
+    def __init__(self, table: Any, forms: dict[Hashable, ColumnForm]) -> None:
         self._table, self._forms = table, forms
         self._rows = ChunkedRows(table)
         self._pickers = {
@@ -73,14 +63,16 @@ class ArrowTable:
             for position, (name, form) in enumerate(forms.items() if table.num_rows else ())
         }
 
-    def _picker(self, name: Hashable, chunks: list[Any], form: Form) -> Picker:
+    def _picker(self, name: Hashable, chunks: list[Any], form: ColumnForm) -> Picker:
         for start, chunk in zip(self._rows.starts.tolist(), chunks, strict=False):
             if (row := columns.first_null(chunk)) is not None:
                 raise ArgumentError(
-                    f"column {name!r}, row {start + row}: got a null, which only floating-point "
-                    "numbers can stand for.\n"
-                    "Fill or drop the nulls, or leave the column out with fields=[...]."
+                    f"column {name!r}, row {start + row}: got a null in place of an integer, a "
+                    "bool, a list or a struct.\nFill or drop the nulls, or choose other columns "
+                    "with fields=[...]. A dot names one member of a struct, as in 'box.width'."
                 )
+        if not isinstance(form, Form):
+            return columns.path_picker(name, chunks, form)
         native = columns.native_picker(chunks, columns.stored_type(form))
         return native or columns.row_picker(name, chunks, form)
 

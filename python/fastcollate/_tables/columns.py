@@ -1,7 +1,9 @@
 """Picks values from one Arrow column, through views of its buffers."""
 
 import contextlib
+import os
 from collections.abc import Callable, Hashable, Sequence
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -14,6 +16,7 @@ from .. import _core
 from .._batch.columns import Indices, NativeColumn, ValueColumn
 from .._batch.picked import Form, Picked, ValueType, as_array, rows_of
 from .._errors import ArgumentError
+from .decoding import expand_runs
 
 Chunks = Sequence[Any]  # Arrow arrays of one type, none of them empty
 # From each row's chunk, or None if there is only one, and its place in that chunk.
@@ -58,12 +61,18 @@ def _numbers(array: Any) -> NDArray[Any] | None:
         return None
     if is_number(kind):
         return _view(array.buffers()[1], _numpy_dtype(kind), array.offset, len(array))
-    if isinstance(kind, pa.FixedShapeTensorType) and not kind.permutation:
+    if isinstance(kind, pa.FixedShapeTensorType):
         flat = _numbers(array.storage)
-        return None if flat is None else flat.reshape(len(array), *kind.shape)
+        return None if flat is None else _as_tensors(flat, kind)
     if not types.is_fixed_size_list(kind) or (inner := _numbers(array.flatten())) is None:
         return None
     return inner.reshape(len(array), kind.list_size, *inner.shape[1:])
+
+
+def _as_tensors(flat: NDArray[Any], kind: Any) -> NDArray[Any]:
+    """Returns a view of a tensor column's rows, with their dimensions in the logical order."""
+    order = kind.permutation or range(len(kind.shape))
+    return flat.reshape(len(flat), *kind.shape).transpose(0, *(dim + 1 for dim in order))
 
 
 def _storage(arrays: Sequence[NDArray[Any]]) -> _core.Storage:
@@ -115,6 +124,23 @@ def _floats_with_nulls(chunks: Chunks, typing: Typing) -> Picker:
     return pick
 
 
+def _strings(chunks: Chunks) -> Picker:
+    text = _storage([np.frombuffer(chunk.buffers()[2] or b"", np.uint8) for chunk in chunks])
+    ends = _offsets(chunks)
+    if not any(chunk.null_count for chunk in chunks):
+        return lambda parts, rows: ValueColumn(text.lists(ends, parts, rows).strings())
+    valid = _bits(chunks, 0)
+
+    def pick(parts: Indices | None, rows: Indices) -> NativeColumn:
+        values = np.full(len(rows), None)
+        if (shown := valid(parts, rows)).any():  # the bytes beneath a null need not be text
+            chosen = text.lists(ends, None if parts is None else parts[shown], rows[shown])
+            values[shown] = np.array(chosen.strings(), object)
+        return ValueColumn(values.tolist())
+
+    return pick
+
+
 def _decoded(chunks: Chunks, typing: Typing) -> Picker | None:
     codes = native_picker([chunk.indices for chunk in chunks], stored_type(Form.NUMPY))
     values = native_picker([chunk.dictionary for chunk in chunks], typing)
@@ -132,6 +158,8 @@ def _decoded(chunks: Chunks, typing: Typing) -> Picker | None:
 def native_picker(chunks: Chunks, typing: Typing) -> Picker | None:
     """None for a column that needs Python for each row. A null float becomes NaN."""
     kind = chunks[0].type
+    if types.is_string(kind) or types.is_large_string(kind):
+        return _strings(chunks)
     if any(chunk.null_count for chunk in chunks):
         return _floats_with_nulls(chunks, typing) if types.is_floating(kind) else None
     if types.is_dictionary(kind):
@@ -139,10 +167,6 @@ def native_picker(chunks: Chunks, typing: Typing) -> Picker | None:
     if types.is_boolean(kind):
         bits, flags = _bits(chunks, 1), typing(torch.bool, 0)
         return lambda parts, rows: Picked(flags, rows_of(bits(parts, rows)))
-    if types.is_string(kind) or types.is_large_string(kind):
-        text = _storage([np.frombuffer(chunk.buffers()[2] or b"", np.uint8) for chunk in chunks])
-        ends = _offsets(chunks)
-        return lambda parts, rows: ValueColumn(text.lists(ends, parts, rows).strings())
 
     ragged = is_list(kind)
     found = [_numbers(chunk.values if ragged else chunk) for chunk in chunks]
@@ -162,16 +186,32 @@ def _leaf_type(kind: Any) -> Any:
     return kind
 
 
-def _with_nans(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _with_nans(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return list(map(_with_nans, value))
-    return np.nan if value is None else value
+def _null_filler(kind: Any) -> Callable[[Any], Any]:
+    """Returns a function that puts NaN for each null float in a Python value of that Arrow type."""
+    if isinstance(kind, pa.BaseExtensionType):
+        return _null_filler(kind.storage_type)
+    if types.is_dictionary(kind) or types.is_run_end_encoded(kind):
+        return _null_filler(kind.value_type)
+    if types.is_floating(kind):
+        return lambda value: np.nan if value is None else value
+    if types.is_map(kind):
+        fill = _null_filler(kind.item_type)
+        return lambda pairs: [(key, fill(item)) for key, item in pairs]
+    if types.is_struct(kind):
+        fills = {field.name: _null_filler(field.type) for field in kind}
+        if set(fills.values()) - {_unchanged}:
+            return lambda members: {key: fills[key](item) for key, item in members.items()}
+    if hasattr(kind, "value_field") and (fill := _null_filler(kind.value_type)) is not _unchanged:
+        return lambda items: list(map(fill, items))
+    return _unchanged
+
+
+def _unchanged(value: Any) -> Any:
+    return value
 
 
 def row_picker(name: Hashable, chunks: Chunks, form: Form) -> Picker:
-    """For any type, through Arrow's own conversion to Python. Only floats may be null."""
+    """Reads any type through Arrow's own conversion to Python. `first_null` must find no null."""
     try:
         for chunk in chunks:
             chunk.validate(full=True)  # Arrow trusts the offsets
@@ -180,9 +220,12 @@ def row_picker(name: Hashable, chunks: Chunks, form: Form) -> Picker:
     kind, leaf = chunks[0].type, _leaf_type(chunks[0].type)
     dtype = _numpy_dtype(leaf) if is_number(leaf) else "?" if types.is_boolean(leaf) else None
 
+    fill_nulls, is_tensor = _null_filler(kind), isinstance(kind, pa.FixedShapeTensorType)
+
     def value_of(scalar: Any) -> Any:
-        is_tensor = isinstance(kind, pa.FixedShapeTensorType)
-        value = scalar.to_numpy() if is_tensor else _with_nans(scalar.as_py())
+        value = fill_nulls(scalar.as_py())
+        if is_tensor:
+            value = np.ascontiguousarray(_as_tensors(np.array([value]), kind)[0])
         if dtype is not None and form is not Form.PYTHON:
             with contextlib.suppress(ValueError):  # inner lists that differ in length stay lists
                 array = np.array(value, dtype)
@@ -197,23 +240,36 @@ def row_picker(name: Hashable, chunks: Chunks, form: Form) -> Picker:
     return pick
 
 
+def path_picker(name: Hashable, chunks: Chunks, kind: type[PurePath]) -> Picker:
+    """Reads a column of encoded file names as paths of that class."""
+    encoded = row_picker(name, chunks, Form.PYTHON)
+    return lambda parts, rows: ValueColumn(
+        [None if each is None else kind(os.fsdecode(each)) for each in encoded(parts, rows)]
+    )
+
+
 def first_null(array: Any) -> int | None:
-    """The first row that has a null where no NaN can stand for it."""
+    """Returns the first row with a null that no batch can hold, if there is such a row.
+
+    A null float can be NaN. Text, bytes and dates are batched as a list, which can hold None.
+    """
     kind = array.type
     if isinstance(kind, pa.BaseExtensionType):
         return first_null(array.storage)
+    if types.is_run_end_encoded(kind):
+        return first_null(expand_runs(array))
     if types.is_dictionary(kind):
-        has_nulls = array.null_count or array.dictionary.null_count
+        has_nulls = array.null_count or first_null(array.dictionary) is not None
         return first_null(array.dictionary_decode()) if has_nulls else None
-    if types.is_floating(kind):
+    if not (types.is_integer(kind) or types.is_boolean(kind) or kind.num_fields):
         return None
     if array.null_count:
         return int(array.is_null().index(True).as_py())
     if types.is_struct(kind):
         rows = (first_null(child) for child in array.flatten())
         return min((row for row in rows if row is not None), default=None)
-    if not hasattr(array, "value_lengths") or types.is_map(kind):
-        return None
-    if (inner := first_null(array.flatten())) is None:
+    if types.is_map(kind):
+        array = pa.ListArray.from_arrays(array.offsets, array.values)
+    if not hasattr(array, "value_lengths") or (inner := first_null(array.flatten())) is None:
         return None
     return int(array.value_lengths().to_numpy().cumsum().searchsorted(inner, "right"))

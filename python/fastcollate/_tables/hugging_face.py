@@ -17,8 +17,9 @@ from .._compat import libraries, modes
 from .._images.sources import FileColumn, Files
 from .._memory import fallbacks
 from . import columns
-from .arrow import ChunkedRows, positions_of
+from .arrow import ChunkedRows
 from .columns import Picker
+from .names import positions_of
 
 _FORMS = {None: Form.PYTHON, "numpy": Form.NUMPY, "torch": Form.TENSOR}
 
