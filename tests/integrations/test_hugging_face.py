@@ -101,6 +101,37 @@ def test_nulls_stay_as_the_library_gives_them(datasets):
     assert fetch(fastcollate.TableDataset(dataset), [1], list) == [{"x": None, "n": None}]
 
 
+@pytest.mark.parametrize("form", [None, "numpy", "torch"])
+@pytest.mark.parametrize("dtype", ["float32", "int32", "bool"])
+def test_empty_lists_are_as_the_library_gives_them(datasets, form, dtype):
+    flat, pairs = (datasets.List(datasets.Value(dtype), length=n) for n in (-1, 2))
+    features = datasets.Features(flat=flat, boxes=datasets.List(pairs))
+    columns = {"flat": [[1], [], [], [0]], "boxes": [[[1, 0]], [], [], [[0, 1]]]}
+    dataset = datasets.Dataset.from_dict(columns).cast(features).with_format(form)
+    for rows in ([1], [0, 1], [1, 2], [3, 0]):
+        assert_same(
+            fetch(fastcollate.TableDataset(dataset), rows, list), dataset.__getitems__(rows)
+        )
+
+
+def test_wide_dataset_is_asked_for_its_columns_no_more_often(datasets, monkeypatch):
+    asked = []
+    for name in ("features", "column_names"):
+        getter = getattr(datasets.Dataset, name).fget
+        spy = property(lambda self, getter=getter: asked.append(1) or getter(self))
+        monkeypatch.setattr(datasets.Dataset, name, spy)
+
+    def count(width):
+        columns = {str(n): [1.0, None if n % 2 else 2.0] for n in range(width)}
+        dataset = datasets.Dataset.from_dict(columns)
+        asked.clear()
+        samples, times = fetch(fastcollate.TableDataset(dataset), [1], list), len(asked)
+        assert samples == [dataset[1]]
+        return times
+
+    assert count(40) == count(4)
+
+
 def test_later_change_of_format_is_followed(datasets):
     dataset = datasets.Dataset.from_list(records("score", ragged=False))
     loader = DataLoader(dataset, 8)

@@ -43,6 +43,12 @@ def _is_plain(feature: Any) -> bool:
     return kind == "ClassLabel" or (kind == "Value" and feature.dtype != "uint64")
 
 
+def _has_empty_nested_list(chunk: Any) -> bool:
+    """Whether a row is an empty list of lists, to which datasets gives neither shape nor dtype."""
+    nested = columns.is_list(chunk.type) and chunk.type.value_type.num_fields
+    return bool(nested and not chunk.value_lengths().to_numpy().all())
+
+
 def _is_decoded_image(feature: Any) -> bool:
     return type(feature).__module__ == "datasets.features.image" and bool(feature.decode)
 
@@ -65,15 +71,24 @@ class _Reader:
         self._rest, self._names = dataset, wanted
         if is_transformed(dataset):
             return
-        shown = [name for name in dataset.column_names if name in self.format["columns"]]
+        # These properties make a copy at each use.
+        features, stored, visible = (
+            dataset.features,
+            dataset.column_names,
+            {*self.format["columns"]},
+        )
+        shown = [name for name in stored if name in visible]
         self._names = [shown[position] for position in positions_of(wanted, shown)]
         self._order = None if self.mapping is None else self.mapping.column(0).to_numpy()
         self._rows = ChunkedRows(self.data.table)
-        typing = _typing(_FORMS[self.format["type"]])
-        for name in self._names:
-            chunks = self._rows.chunks(self.data.column_names.index(name))
-            plain = _is_plain(dataset.features[name]) and not any(c.null_count for c in chunks)
-            if plain and (picker := columns.native_picker(chunks, typing)):
+        form = _FORMS[self.format["type"]]
+        for name, position in zip(self._names, positions_of(self._names, stored), strict=True):
+            chunks = self._rows.chunks(position)
+            if not _is_plain(features[name]) or any(chunk.null_count for chunk in chunks):
+                continue
+            if form is not Form.PYTHON and any(map(_has_empty_nested_list, chunks)):
+                continue
+            if picker := columns.native_picker(chunks, _typing(form)):
                 self._pickers[name] = picker
         if self._pickers:
             ends = [0, len(dataset) - 1]
@@ -84,13 +99,15 @@ class _Reader:
         self._images = {
             name: self._showing(dataset, [name])
             for name in self._names
-            if self.format["type"] is None and _is_decoded_image(dataset.features[name])
+            if self.format["type"] is None and _is_decoded_image(features[name])
         }
-        left = [name for name in self._names if name not in {*self._pickers, *self._images}]
+        taken = {*self._pickers, *self._images}
+        left = [name for name in self._names if name not in taken]
         self._rest = self._showing(dataset, left) if left else None
 
     def _showing(self, dataset: Any, names: Sequence[Hashable]) -> Any:
-        return dataset.with_format(self.format["type"], columns=names)
+        """Returns the dataset with only those columns. Hidden ones would slow every batch."""
+        return dataset.with_format(self.format["type"]).select_columns(names)
 
     def _stored_rows(self, indices: Indices) -> Indices:
         return indices if self._order is None else self._order[indices].astype(np.int64)
