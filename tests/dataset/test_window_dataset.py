@@ -1,5 +1,7 @@
+import copy
 import pickle
 import tracemalloc
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,7 +12,7 @@ from torch.utils.data import ConcatDataset, Subset, default_collate
 
 import fastcollate
 from fastcollate import Collate, CollateError, Stack, WindowDataset
-from support import assert_same, fetch, modes
+from support import assert_same, fetch, linux_only, modes
 
 
 def reference(series, windows, stride=1, edges="drop"):
@@ -104,6 +106,39 @@ def test_token_file_is_cast_in_the_copy_and_pickles_as_its_location(tmp_path):
     assert fastcollate.stats()["fallbacks"] == {}
 
 
+@pytest.mark.parametrize("convert", [np.asarray, torch.tensor])
+def test_list_of_columns_gives_a_channel_for_each(convert):
+    _, series = numbered([9, 6], (3,))
+    episodes = [{name: convert(each[:, "abc".index(name)]) for name in "cab"} for each in series]
+    expected = default_collate(reference([each[:, [2, 0]] for each in series], {"x": [-1, 1]}))
+    columns = {name: [episode[name] for episode in episodes] for name in "abc"}
+    for source in (episodes, columns):
+        assert_same(WindowDataset(source, {"x": (["c", "a"], [-1, 1])})[:], expected)
+
+
+def test_memmaps_stay_in_their_files_as_channels_and_in_a_copy(tmp_path):
+    np.save(tmp_path / "steps.npy", np.arange(50_000))
+    mapped = np.load(tmp_path / "steps.npy", "r")
+    columns = {"up": mapped, "down": mapped[::-1]}
+    dataset = WindowDataset(columns, {"x": (["up", "down"], range(2)), "up": 0})
+    pickled = pickle.dumps(dataset)
+    assert len(pickled) < 3000
+    for each in (pickle.loads(pickled), copy.copy(dataset)):
+        assert_same(each[1], {"x": np.array([[1, 49_998], [2, 49_997]]), "up": mapped[1]})
+
+
+@linux_only
+@pytest.mark.parametrize("mode", ["r", "c"])
+def test_pickling_memmaps_does_not_list_all_mappings_for_each(tmp_path, mode, monkeypatch):
+    if not list(Path("/proc/self/map_files").glob("*")):
+        pytest.skip("this kernel has no link for each mapping")
+    np.save(tmp_path / "steps.npy", np.arange(5000))
+    dataset = WindowDataset([np.load(tmp_path / "steps.npy", mode) for _ in range(9)], {"x": 0})
+    listings = []
+    monkeypatch.setattr("fastcollate._system.read", lambda path: listings.append(path) or "")
+    assert (len(pickle.dumps(dataset)) < 5000, listings) == (True, [])
+
+
 def test_samples_are_copies():
     steps = np.arange(9)
     dataset = WindowDataset(steps, {"x": range(3), "y": range(1, 4)})
@@ -156,6 +191,12 @@ STEPS = np.arange(10)
         ({"a": STEPS}, {"x": ("b", [0])}, {}, r"no column 'b'. The columns are \['a'\]"),
         ({"a": STEPS, "b": STEPS[1:]}, {"a": 0, "b": 0}, {}, "columns of one length"),
         ([STEPS, STEPS * 1.0], {"x": 0}, {}, "series 1 has .* float64"),
+        (STEPS, {"x": (["a"], [0])}, {}, "no named columns"),
+        ({"a": STEPS}, {"x": ([], [0])}, {}, "at least one column"),
+        ({"a": STEPS}, {"x": (["a", "b"], [0])}, {}, "no column 'b'"),
+        ({"a": STEPS, "b": STEPS[1:]}, {"x": (["a", "b"], 0)}, {}, "columns of one length"),
+        ({"a": STEPS[:, None]}, {"x": (["a"], 0)}, {}, "expected a number in each step"),
+        ([{"a": STEPS}, {"b": STEPS}], {"a": 0}, {}, "series 1: there is no column 'a'"),
         ([], {"x": 0}, {}, "at least one series"),
         (STEPS.astype(str), {"x": 0}, {}, "expected plain numbers"),
     ],

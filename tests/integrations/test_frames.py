@@ -1,6 +1,8 @@
 """`TableDataset` over pandas and polars."""
 
 import pickle
+from decimal import Decimal
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -54,12 +56,55 @@ def test_pandas_matrix_is_the_frames_own(pd):
     assert_same(batch["y"], torch.tensor(rows["label"].to_numpy()))
 
 
-@pytest.mark.parametrize("dtype", ["Int64", "boolean", "category", "string", object])
-def test_pandas_null_names_its_column_and_position(pd, dtype):
-    value = {"Int64": 1, "boolean": True}.get(dtype, "a")
+@pytest.mark.parametrize(
+    ("dtype", "value"),
+    [("Int64", 1), ("boolean", True), ("category", "a"), ("category", 1), (object, 1)],
+)
+def test_pandas_null_names_its_column_and_position(pd, dtype, value):
     frame = pd.DataFrame({"bad": pd.Series([value, None], [9, 8], dtype)})
     with pytest.raises(CollateError, match="column 'bad', row 1: got a null"):
         TableDataset(frame)
+
+
+@pytest.mark.parametrize(("dtype", "value"), [("string", "a"), (object, "a"), (object, Path("a"))])
+def test_pandas_missing_text_or_path_is_none(pd, dtype, value):
+    frame = pd.DataFrame({"x": pd.Series([np.nan, value, None], dtype=dtype)})
+    assert list(TableDataset(frame)[:]["x"]) == [None, value, None]
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [[7, 0, 7], np.int8([-1, 5, 5]), [0.5, None, 2.0], [True, True, True], [Decimal("0.07")] * 3],
+)
+def test_categories_that_are_numbers_give_the_numbers_as_parquet_does(pd, labels, tmp_path):
+    plain = pd.DataFrame({"label": labels})
+    plain.astype("category").to_parquet(tmp_path / "frame.parquet")
+    for source in (plain.astype("category"), tmp_path / "frame.parquet"):
+        assert_same(TableDataset(source)[:], TableDataset(plain)[:])
+
+
+def test_shards_of_frames_may_differ_in_index_and_categories(pd, tmp_path):
+    pd.DataFrame({"x": [1], "s": pd.Categorical(["a"])}, ["p"]).to_parquet(tmp_path / "0.parquet")
+    pd.DataFrame({"s": ["b"], "x": [2]}).to_parquet(tmp_path / "1.parquet")
+    for source in (tmp_path, [tmp_path / "0.parquet", tmp_path / "1.parquet"]):
+        assert_same(TableDataset(source)[:], {"x": torch.tensor([1, 2]), "s": ["a", "b"]})
+
+
+@pytest.mark.parametrize("library", ["pandas", "polars"])
+def test_frames_as_series_are_matched_by_name(library):
+    make = pytest.importorskip(library).DataFrame
+    a, b, c = np.arange(12.0).reshape(3, 4)
+    frames = [make({"a": a, "b": b, "c": c}), make({"c": c, "a": a, "b": b})]
+    windows = {"all": range(4), "one": ("b", range(4)), "two": (["c", "a"], range(4))}
+    sample = {"all": np.stack([a, b, c], 1), "one": b, "two": np.stack([c, a], 1)}
+    dataset = WindowDataset(frames, windows)
+    assert_same([dataset[0], dataset[1]], [sample, sample])
+    assert_same(WindowDataset(frames[1], {"two": windows["two"]})[0]["two"], sample["two"])
+    frames.append(make({"a": a, "b": b, "d": c}))
+    with pytest.raises(CollateError, match=r"series 2: expected the columns \['a', 'b', 'c'\]"):
+        WindowDataset(frames, {"all": 0})
+    with pytest.raises(CollateError, match="series 2: there is no column 'c'"):
+        WindowDataset(frames, {"x": ("c", 0)})
 
 
 def test_parquet_of_a_frame_gives_what_the_frame_gives(pd, tmp_path):

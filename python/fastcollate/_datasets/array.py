@@ -6,12 +6,16 @@ from typing import Any
 import numpy as np
 import torch
 
+from .. import _tree
+from .._batch.columns import Indices, NativeColumn, Selection
+from .._batch.skeleton import IN_COLUMN, BatchSkeleton
 from .._collate.field import type_name
 from .._errors import ArgumentError, ArgumentTypeError
 from .._ipc import memmap
 from . import indices as index_tools
 from .base import InPlaceDataset
-from .wrappers import Arrays
+from .disk_arrays import DiskArray, wrap_if_on_disk
+from .wrappers import Arrays, Selector
 
 
 def _each(arrays: Arrays, function: Callable[[Any], Any]) -> Any:
@@ -20,15 +24,23 @@ def _each(arrays: Arrays, function: Callable[[Any], Any]) -> Any:
     return {name: function(array) for name, array in arrays.items()}
 
 
-class ArrayDataset(InPlaceDataset):
-    """A ``TensorDataset`` for tensors, ndarrays and memmaps, with no Python for each sample.
+def _labelled(arrays: Arrays) -> dict[Any, Any]:
+    """Returns the arrays by their names, or by their positions."""
+    return dict(enumerate(arrays)) if isinstance(arrays, tuple) else arrays
 
-    With `Stack`, `Pad` or `Concat`, the rows go from the arrays to the converted batch in one pass.
-    A collate function of your own gets copies of the rows.
+
+class ArrayDataset(InPlaceDataset):
+    """A ``TensorDataset`` for tensors, ndarrays, memmaps and the arrays of h5py and zarr.
+
+    With `Stack`, `Pad` or `Concat`, the rows go from the arrays to the converted batch in one pass,
+    with no Python for each sample. A collate function of your own gets copies of the rows.
 
     A memmap, or a view of one, pickles as the place where its file is at that moment, so spawned
     workers map the file and get no copy. If the file has been deleted or replaced, the contents are
     pickled. Sliding windows and other overlapping views pickle as the memory beneath them.
+
+    From an h5py or zarr array, only each batch's rows are read. An h5py array pickles as the path
+    of its file, which must stay open.
 
     Args:
         *arrays: Arrays of one length. Each sample is then a tuple.
@@ -40,22 +52,25 @@ class ArrayDataset(InPlaceDataset):
         {'x': tensor([4., 0.], dtype=torch.float64), 'y': tensor([40,  0])}
     """
 
+    _reads_from_disk = False
+
     def __init__(self, /, *arrays: Any, **named_arrays: Any) -> None:
         if bool(arrays) == bool(named_arrays):
             raise ArgumentTypeError("expected one or more arrays, either all named or none of them")
-        labelled: dict[Any, Any] = dict(enumerate(arrays)) | named_arrays
+        self.arrays: Arrays = _each(named_arrays or arrays, wrap_if_on_disk)
+        labelled = _labelled(self.arrays)
         for key, array in labelled.items():
-            if not isinstance(array, (torch.Tensor, np.ndarray)):
-                got = type_name(array)
+            if not isinstance(array, (torch.Tensor, np.ndarray, DiskArray)):
                 raise ArgumentTypeError(
-                    f"array {key!r}: expected a tensor or an ndarray, got {got}"
+                    f"array {key!r}: expected a tensor or an ndarray, got {type_name(array)}. "
+                    "An array of h5py or zarr would do too."
                 )
             if array.ndim == 0:
                 raise ArgumentError(f"array {key!r}: expected a row for each sample, got a scalar")
         lengths = {key: len(array) for key, array in labelled.items()}
         if len(set(lengths.values())) > 1:
             raise ArgumentError(f"expected arrays of one length, got the lengths {lengths}")
-        self.arrays: Arrays = named_arrays or arrays
+        self._reads_from_disk = any(isinstance(each, DiskArray) for each in labelled.values())
 
     def __len__(self) -> int:
         arrays = self.arrays
@@ -63,8 +78,22 @@ class ArrayDataset(InPlaceDataset):
         return int(first.shape[0])
 
     @property
-    def _gathered_arrays(self) -> Arrays:
-        return self.arrays
+    def _gathered_arrays(self) -> Arrays | None:
+        return None if self._reads_from_disk else self.arrays
+
+    @property
+    def _selector(self) -> Selector | None:
+        return self._select_from_disk if self._reads_from_disk else None
+
+    def _select_from_disk(self, indices: Indices) -> BatchSkeleton:
+        rows, order = np.unique(indices, return_inverse=True)
+        columns: dict[_tree.Path, NativeColumn] = {
+            (key,): Selection((array.read(rows),), None, order, copies=True)
+            if isinstance(array, DiskArray)
+            else Selection((array,), None, indices, copies=True)
+            for key, array in _labelled(self.arrays).items()
+        }
+        return BatchSkeleton([_each(self.arrays, lambda _: IN_COLUMN)], columns, len(indices))
 
     def _sample(self, index: object) -> Any:
         row = index_tools.one(index, len(self))
@@ -73,7 +102,4 @@ class ArrayDataset(InPlaceDataset):
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"arrays": _each(self.arrays, memmap.for_pickling)}
 
-    def __copy__(self) -> "ArrayDataset":
-        duplicate = object.__new__(type(self))
-        vars(duplicate).update(vars(self))
-        return duplicate
+    __copy__ = memmap.shallow_copy

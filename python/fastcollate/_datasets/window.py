@@ -9,15 +9,16 @@ import torch
 from numpy.typing import ArrayLike
 
 from .. import _core
-from .._batch.columns import Array, Indices, NativeColumn
-from .._batch.picked import Assembled, Form, Picked, ValueType, rows_of
+from .._batch.columns import Indices, NativeColumn
+from .._batch.picked import Assembled, Picked, ValueType, rows_of
 from .._batch.skeleton import BatchSkeleton
-from .._collate.field import type_name
 from .._errors import ArgumentError, ArgumentTypeError, MissingKeyError, integer_argument
 from .._ipc import memmap
 from .base import ColumnDataset
+from .series import Channels, DiskStorage, Series, SeriesSource, open_storage, series_lengths
 
 Offsets = SupportsIndex | Iterable[SupportsIndex]
+_Storage = _core.Storage | DiskStorage
 _FARTHEST = 1 << 60  # so that no sum of an offset and a position overflows
 
 
@@ -31,14 +32,17 @@ class WindowDataset(ColumnDataset):
     """Windows over token files, time series or episodes. Each sample is a dict of arrays.
 
     Samples run through each series in turn, and no window crosses into another series. The index
-    takes memory for each series, and none for each window. Memmaps pickle as in `ArrayDataset`.
+    takes memory for each series, and none for each window. Memmaps and the arrays of h5py and zarr
+    stay on disk, and reach workers as they do in `ArrayDataset`.
 
     Args:
         source: An array, a list of series, or a mapping from column names to either. The first
-            dimension is time.
+            dimension is time. A series may also be a DataFrame or a mapping of columns, which are
+            matched by name.
         windows: For each field, its offsets from the sample's step. With named columns it may also
-            be ``(column, offsets)``. Offsets may be negative and have gaps. One integer gives that
-            step, with no dimension for time.
+            be ``(column, offsets)``, or ``([column, ...], offsets)`` for a channel from each.
+            Offsets may be negative and have gaps. One integer gives that step, with no dimension
+            for time.
         lengths: The lengths of the episodes, if they lie end to end in one array.
         stride: The number of steps from one sample to the next.
         edges: With ``"drop"``, there is a sample wherever all the windows fit. With ``"clamp"``,
@@ -53,8 +57,8 @@ class WindowDataset(ColumnDataset):
 
     def __init__(
         self,
-        source: ArrayLike | Mapping[Any, ArrayLike],
-        windows: Mapping[Any, Offsets | tuple[Hashable, Offsets]],
+        source: ArrayLike | Mapping[Any, ArrayLike] | Sequence[Mapping[Any, ArrayLike]],
+        windows: Mapping[Any, Offsets | tuple[Hashable | list[Any], Offsets]],
         *,
         lengths: Iterable[SupportsIndex] | None = None,
         stride: SupportsIndex = 1,
@@ -66,18 +70,19 @@ class WindowDataset(ColumnDataset):
             raise ArgumentTypeError(f"windows: expected a dict of offsets, got {windows!r}")
         self.stride = integer_argument("stride", stride, least=1, most=_FARTHEST)
         self.edges = edges
-        named: Any = source if hasattr(source, "keys") and _has_columns(source) else None
-        names = None if named is None else list(named.keys())
-        self._windows = {field: _window(field, given, names) for field, given in windows.items()}
+        found = SeriesSource(source)
+        names = None if found.names is None else dict.fromkeys(found.names)
+        self._windows = {
+            field: _window(
+                field, *_column_and_offsets(field, given, names, found.fields_name_columns)
+            )
+            for field, given in windows.items()
+        }
         for field in self._windows if edges == "clamp" else ():
             if f"{field}_mask" in self._windows:
                 raise ArgumentError(f"windows: '{field}_mask' is the name of the mask of {field!r}")
-        self._series = {
-            column: _series("source", source)
-            if named is None
-            else _series(f"column {column!r}", named[column])
-            for column in dict.fromkeys(window.column for window in self._windows.values())
-        }
+        columns = dict.fromkeys(window.column for window in self._windows.values())
+        self._series = {column: found.series(column) for column in columns}
         self._lengths = _lengths(self._series, lengths)
         self._starts = self._lengths.cumsum() - self._lengths  # if they lie in one array
 
@@ -93,8 +98,8 @@ class WindowDataset(ColumnDataset):
         return int(self._bounds[-1])
 
     @functools.cached_property
-    def _columns(self) -> dict[Hashable, tuple[_core.Storage, ValueType]]:
-        return {column: _storage(column, series) for column, series in self._series.items()}
+    def _columns(self) -> dict[Hashable, tuple[_Storage, ValueType]]:
+        return {column: open_storage(column, series) for column, series in self._series.items()}
 
     def _select(self, indices: Indices) -> BatchSkeleton:
         series: Indices | None = None
@@ -132,9 +137,11 @@ class WindowDataset(ColumnDataset):
         state = {name: value for name, value in vars(self).items() if name != "_columns"}
         return state | {"_series": series}
 
+    __copy__ = memmap.shallow_copy
+
 
 def _gathered(
-    storage: _core.Storage, kind: ValueType, parts: Indices | None, rows: Indices
+    storage: _Storage, kind: ValueType, parts: Indices | None, rows: Indices
 ) -> NativeColumn:
     """`rows` has one or several for each sample."""
     if rows.ndim == 1:
@@ -143,24 +150,34 @@ def _gathered(
     return Assembled(kind, len(rows), lambda target: steps.stack_in_groups(target, len(rows)))
 
 
-def _has_columns(source: object) -> bool:
-    """A pandas Series has keys too."""
-    return isinstance(source, Mapping) or hasattr(source, "columns")
-
-
-def _window(field: str, given: Any, names: list[Hashable] | None) -> _Window:
-    where, column = f"windows[{field!r}]", None
+def _column_and_offsets(
+    field: str, given: Any, names: dict[Hashable, None] | None, fields_name_columns: bool
+) -> tuple[Hashable, Any]:
+    """Returns the column that a field reads, which is None for whole steps, and its offsets."""
+    where = f"windows[{field!r}]"
     is_pair = isinstance(given, tuple) and len(given) == 2
-    if names is not None:
-        column, given = (
-            given if is_pair and not _are_offsets(given, field, names) else (field, given)
-        )
-        if column not in names:
-            raise MissingKeyError(
-                f"{where}: there is no column {column!r}. The columns are {names}."
-            )
-    elif is_pair and isinstance(given[0], str):
+    if is_pair and all(hasattr(each, "__index__") and not np.ndim(each) for each in given):
+        # Two integers are offsets, unless the field needs a column and its own name is not one.
+        is_pair = names is not None and fields_name_columns and field not in names
+    if names is None and is_pair and isinstance(given[0], (str, list)):
         raise ArgumentError(f"{where}: it names a column, but the source has no named columns")
+    if names is None or not (is_pair or fields_name_columns):
+        return None, given
+    column, offsets = given if is_pair else (field, given)
+    several = isinstance(column, Iterable) and not isinstance(column, (str, bytes, tuple))
+    chosen = tuple(column) if several else (column,)
+    if not chosen:
+        raise ArgumentError(f"{where}: expected at least one column, got none")
+    for name in chosen:
+        if name not in names:
+            raise MissingKeyError(
+                f"{where}: there is no column {name!r}. The columns are {list(names)}."
+            )
+    return Channels(chosen) if several else column, offsets
+
+
+def _window(field: str, column: Hashable, given: Any) -> _Window:
+    where = f"windows[{field!r}]"
     offsets = np.array(
         given if isinstance(given, Sequence) or not hasattr(given, "__iter__") else _listed(given)
     )
@@ -177,59 +194,8 @@ def _listed(offsets: Any) -> Any:
     return offsets.tolist() if hasattr(offsets, "tolist") else list(offsets)
 
 
-def _are_offsets(pair: tuple[Any, Any], field: str, names: list[Hashable]) -> bool:
-    """Two integers are the offsets in the field's own column, if it has one."""
-    return field in names and all(isinstance(each, int) for each in pair)
-
-
-def _series(name: str, source: Any) -> tuple[Array, ...]:
-    several = isinstance(source, (list, tuple)) and not (source and np.isscalar(source[0]))
-    given = list(source) if several else [source]
-    if not given:
-        raise ArgumentError(f"{name}: expected at least one series, got none")
-    arrays = tuple(
-        each if isinstance(each, (torch.Tensor, np.ndarray)) else np.asarray(each) for each in given
-    )
-    for number, (each, array) in enumerate(zip(given, arrays, strict=True)):
-        if array.ndim == 0:
-            where = f"{name}, series {number}" if several else name
-            raise ArgumentTypeError(f"{where}: expected an array of steps, got {type_name(each)}")
-    return arrays
-
-
-def _storage(column: Hashable, series: tuple[Array, ...]) -> tuple[_core.Storage, ValueType]:
-    model = next((array for array in series if len(array)), series[0])
-    # An empty series gives no sample, whatever its dtype. Its place must still be filled.
-    series = tuple(array if len(array) else model[:0] for array in series)
-    storage, layout = _core.read_storage(series), _core.layout_of(model)
-    if storage is not None and layout is not None:
-        form = Form.TENSOR if isinstance(model, torch.Tensor) else Form.NUMPY
-        return storage, ValueType(form, layout[1], model.ndim, checks_range=True)
-    name = "source" if column is None else f"column {column!r}"
-    for number, array in enumerate(series):
-        if _core.layout_of(array) is None:
-            raise ArgumentTypeError(
-                f"{name}: expected plain numbers on the CPU, with no mask or gradient, but series "
-                f"{number} is a {type_name(array)} of {array.dtype}"
-            )
-    number, array = next(
-        pair for pair in enumerate(series) if _core.read_storage((model, pair[1])) is None
-    )
-    raise ArgumentError(
-        f"{name}: expected steps of shape {tuple(model.shape[1:])} and dtype {model.dtype} in "
-        f"every series, but series {number} has {tuple(array.shape[1:])} and {array.dtype}"
-    )
-
-
-def _lengths(columns: dict[Hashable, tuple[Array, ...]], given: Any) -> Indices:
-    found = {column: [len(array) for array in series] for column, series in columns.items()}
-    (first, own), *others = found.items()
-    for column, lengths in others:
-        if lengths != own:
-            raise ArgumentError(
-                f"expected columns of one length, but {first!r} has {sum(own)} steps in "
-                f"{len(own)} series, and {column!r} has {sum(lengths)} in {len(lengths)}"
-            )
+def _lengths(columns: dict[Hashable, Series], given: Any) -> Indices:
+    own = series_lengths(columns)
     if given is None:
         return np.array(own, np.int64)
     episodes = np.array(_listed(given) if hasattr(given, "__iter__") else given)
