@@ -2,6 +2,7 @@
 
 import pickle
 from functools import partial
+from itertools import product
 
 import numpy as np
 import pytest
@@ -259,16 +260,71 @@ def test_settings_are_read_for_each_batch(transformers, tokenizer):
     ],
 )
 def test_odd_samples_give_the_librarys_result_or_error(transformers, tokenizer, rows):
-    for collator in (
+    for collator in every_collator(transformers, tokenizer):
+        fast = fastcollate.optimize(DataLoader(rows, collate_fn=collator)).collate_fn
+        assert_same(outcome(fast, [*map(dict, rows)]), outcome(collator, [*map(dict, rows)]))
+
+
+def as_tensor(dtype):
+    return partial(torch.tensor, dtype=dtype)
+
+
+VECTORS = [list, np.array, np.int32, as_tensor(torch.int64), as_tensor(torch.int16)]
+NUMBERS = [int, float, bool, np.int64, np.int32, np.float32, np.float64, np.bool_, np.array]
+NUMBERS += map(as_tensor, [torch.int32, torch.float64, torch.float16, torch.bool])
+LABELS = [*NUMBERS, *(lambda n, kind=kind: kind([n]) for kind in [*VECTORS, torch.Tensor])]
+
+
+def every_collator(transformers, tokenizer):
+    return [
         transformers.DataCollatorWithPadding(tokenizer),
         transformers.DataCollatorForSeq2Seq(tokenizer),
         transformers.DataCollatorForTokenClassification(tokenizer),
         transformers.DataCollatorForLanguageModeling(tokenizer, mlm=False),
         transformers.DataCollatorWithFlattening(),
         transformers.default_data_collator,
-    ):
-        fast = fastcollate.optimize(DataLoader(rows, collate_fn=collator)).collate_fn
-        assert_same(outcome(fast, [*map(dict, rows)]), outcome(collator, [*map(dict, rows)]))
+    ]
+
+
+@pytest.mark.parametrize("key", ["label", "labels", "label_ids", "weight"])
+def test_any_value_types_after_any_others_give_the_librarys_result(transformers, tokenizer, key):
+    draw = np.random.default_rng(0)
+    pairs = [(kind, kind) for kind in LABELS] + draw.choice(LABELS, (30, 2)).tolist()
+    for collator in every_collator(transformers, tokenizer):
+        fast = fastcollate.optimize(DataLoader([], collate_fn=collator)).collate_fn
+        for ids, (usual, last), lengths in product(VECTORS, pairs, ([2, 2, 2], [2, 3, 1])):
+            rows = [
+                {"input_ids": ids([3] * length), key: kind(length)}
+                for length, kind in zip(lengths, (usual, usual, last), strict=True)
+            ]
+            assert_same(outcome(fast, [*map(dict, rows)]), outcome(collator, [*map(dict, rows)]))
+
+
+@pytest.mark.parametrize("label", [torch.tensor([0.5]), torch.tensor(0.1, dtype=torch.float64)])
+def test_tensor_labels_beside_lists_stay_native(transformers, tokenizer, label):
+    rows = [row | {"label": label} for row in records()]
+    assert_equivalent(
+        DataLoader(rows, 8, collate_fn=transformers.DataCollatorWithPadding(tokenizer))
+    )
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("as_sample", [torch.from_numpy, np.asarray])
+def test_pixels_have_the_strides_that_the_library_gives(transformers, as_sample, workers):
+    frames = np.random.default_rng(0).random((4, 2, 5, 6, 3))
+    rows = [
+        {"clip": as_sample(clip.transpose(0, 3, 1, 2)), "image": as_sample(clip[0].T)}
+        for clip in frames
+    ]
+    collator = transformers.default_data_collator
+    assert_equivalent(DataLoader(rows, 2, collate_fn=collator, num_workers=workers))
+
+
+def test_every_tensor_of_a_batch_can_grow(transformers, tokenizer):
+    for collator in every_collator(transformers, tokenizer):
+        loader = DataLoader(records("labels", ragged=False), 8, collate_fn=collator)
+        for tensor in next(iter(fastcollate.optimize(loader))).values():
+            assert tensor.untyped_storage().resizable()
 
 
 def test_library_that_has_changed_costs_only_speed(transformers, tokenizer, monkeypatch):

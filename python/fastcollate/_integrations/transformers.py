@@ -1,6 +1,11 @@
-"""The data collators of Transformers, for batches of token ids and labels."""
+"""The data collators of Transformers, for batches of token ids and labels.
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+The library's result depends on the types of a sample's values, in ways that change between its
+versions. So a batch is taken natively only once a few rows with just its types have come out as
+they do from the installed library.
+"""
+
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +19,7 @@ from .._batch.comparing import same
 from .._batch.layout import with_dims_in_order
 from .._batch.picked import Form, TypedColumn, lengths_of, runs_of
 from .._batch.skeleton import BatchSkeleton
+from .._collate.field import type_name
 from .._collate.replacement import Declined, Replacement, as_samples
 from .._collate.stand_in import state_of
 from .._compat import libraries
@@ -42,7 +48,10 @@ def _columns(samples: list[Any] | BatchSkeleton) -> Columns:
     if isinstance(samples, BatchSkeleton) and len(samples.samples) == 1:
         columns = samples.columns
         if type(samples.samples[0]) is dict and list(columns) == [(k,) for k in samples.samples[0]]:
-            return {key: column for (key,), column in columns.items()}
+            return {
+                key: column if isinstance(column, TypedColumn) else list(column)
+                for (key,), column in columns.items()
+            }
     records = as_samples(samples)
     first = records[0]
     if not isinstance(first, Mapping) or not all(
@@ -156,6 +165,8 @@ def _pad(collator: Any, columns: Columns, target: _core.Target) -> Any:
             batch[key] = tokens.padded(target, width, fills[key], left)
         elif ids.form is Form.PYTHON and isinstance(_first(column), np.ndarray):
             raise Declined(f"{key!r} differs from 'input_ids' in type")
+        elif ids.form is Form.PYTHON and isinstance(_first(column), torch.Tensor):
+            batch[key] = _tensor(key, list(column), target)  # only arrays of ids make lists of it
         else:
             batch[key] = _python_numbers(key, column, target)
     if "attention_mask" in fills and "attention_mask" not in batch:
@@ -341,33 +352,68 @@ class Collator(Replacement):
         if native is None or getattr(collator, "return_tensors", "pt") != "pt":
             raise Declined("return_tensors")
         batch = native(collator, columns, target)
-        keys = tuple(columns)
-        if keys not in checked:
-            checked[keys] = _agrees_with_library(collator, native, columns)
-        if not checked[keys]:
-            raise Declined("this version batches differently")
+        # The batch's dtypes tell what the lists held.
+        dtypes = [getattr(value, "dtype", None) for value in batch.values()]
+        types = (*columns, *map(_value_types, columns.values()), *dtypes)
+        if types not in checked:
+            checked[types] = _agrees_with_library(collator, native, columns)
+        if not checked[types]:
+            raise Declined(f"this version differs from ours on {_described(columns)}")
         return batch
 
 
-def _agrees_with_library(collator: Any, native: _Native, like: Columns) -> bool:
-    """On two made-up samples with those fields, which are ragged if that is taken."""
+def _value_type(value: object) -> tuple[object, ...]:
+    return type(value), getattr(value, "dtype", None), getattr(value, "ndim", None)
 
-    def made_up(lengths: Sequence[int]) -> list[dict[Any, Any]]:
-        return [
-            {key: [5 + n, 3][:n] if _vectors(column) else n for key, column in like.items()}
-            for n in lengths
-        ]
 
-    for samples in map(made_up, ((2, 1), (2, 2), (1, 1))):
+def _value_types(column: Column) -> Hashable:
+    """Returns the type of the first value, by which the library often goes, and those of all."""
+    if isinstance(column, TypedColumn):
+        return column.kind
+    first = column[0]
+    # Longer arrays are taken only if they all have one dtype and rank.
+    type_of = _value_type if getattr(first, "ndim", None) == 0 else type
+    return _value_type(first), frozenset(map(type_of, column))
+
+
+def _described(columns: Columns) -> str:
+    return ", ".join(f"{key!r} as {type_name(_first(column))}" for key, column in columns.items())
+
+
+def _shortened(value: Any, length: int) -> Any:
+    is_vector = type(value) is list or getattr(value, "ndim", None) == 1
+    return value[:length] if is_vector and len(value) > 1 else value
+
+
+def _agrees_with_library(collator: Any, native: _Native, columns: Columns) -> bool:
+    """Compares both ways on rows of the batch that show each of its value types.
+
+    The rows are tried as they are, and cut to ragged lengths, since this batch may need no padding.
+    """
+    rows = {0, min(1, len(next(iter(columns.values()))) - 1)}
+    for column in columns.values():
+        if not isinstance(column, TypedColumn):
+            rows.update({_value_type(value): row for row, value in enumerate(column)}.values())
+    real = [{key: column[row] for key, column in columns.items()} for row in sorted(rows)]
+    ragged = [
+        {key: _shortened(value, 1 + number % 2) for key, value in sample.items()}
+        for number, sample in enumerate([*real, real[0]])
+    ]
+
+    def agrees(samples: list[dict[Any, Any]]) -> bool | None:
         try:
             ours = native(collator, _columns(samples), _core.Target(1))
         except Declined:
-            continue
+            return None
         try:
             return same(ours, collator(samples))
         except Exception:
             return False
-    return False
+
+    results = {agrees(real), agrees(ragged)}
+    if results == {None}:  # these rows tell nothing, as when their lists are empty
+        raise Declined("the first batch of its value types could not be checked")
+    return False not in results
 
 
 def replacement_for(collator: Any) -> Replacement | str | None:
