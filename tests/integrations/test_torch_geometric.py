@@ -65,6 +65,10 @@ ATTRIBUTES = {
         "pair": [torch.rand(1), torch.rand(2)],
     },
     "batch-key": lambda n: {"x": torch.rand(n, 1), "cluster_batch": torch.arange(n) // 2},
+    "clips": lambda n: {
+        "x": torch.rand(n, 4, 5, 3).permute(0, 3, 1, 2),
+        "edge_index": edges(n, 2),
+    },
     "transposed": lambda n: {"x": torch.rand(3, n).T, "edge_index": edges(n, 4).T.contiguous().T},
 }
 
@@ -82,6 +86,10 @@ def stored(pyg, listed, transform=None):
 
 def check(pyg, dataset, native=True, **options):
     loader = pyg.loader.DataLoader(dataset, 6, shuffle=True, **options)
+    if getattr(dataset, "transform", True) is None:  # before PyG's loader has filled the cache
+        unshuffled = pyg.loader.DataLoader(dataset, 6, **options)
+        for ours, theirs in zip(list(fastcollate.optimize(unshuffled)), unshuffled, strict=True):
+            assert_same_graphs(ours, theirs)
     return assert_equivalent(loader, assert_same_graphs, native)
 
 
@@ -92,7 +100,7 @@ def check(pyg, dataset, native=True, **options):
 @pytest.mark.parametrize("name", ATTRIBUTES)
 def test_batch_is_pygs(pyg, name, in_memory, options):
     dataset = stored(pyg, graphs(pyg, name)) if in_memory else graphs(pyg, name)
-    check(pyg, dataset, name not in ("edges-only", "nested", "batch-key"), **options)
+    check(pyg, dataset, name not in ("edges-only", "nested", "batch-key", "clips"), **options)
 
 
 @pytest.mark.parametrize(
@@ -106,9 +114,45 @@ def test_batch_is_pygs(pyg, name, in_memory, options):
     ],
 )
 def test_stored_graphs_are_gathered(pyg, view, monkeypatch):
-    fast = check(pyg, view(stored(pyg, graphs(pyg))))
+    check(pyg, view(stored(pyg, graphs(pyg))))
+    fast = fastcollate.optimize(pyg.loader.DataLoader(view(stored(pyg, graphs(pyg))), 6))
     monkeypatch.setattr(pyg.data.InMemoryDataset, "get", lambda *_: 1 / 0)
     assert sum(batch.num_graphs for batch in fast) == len(fast.dataset)
+
+
+EDITS = {
+    "replaced": lambda dataset, i: dataset._data_list.__setitem__(i, dataset[i + 1].clone()),
+    "attribute": lambda dataset, i: setattr(dataset._data_list[i], "y", torch.tensor([-1])),
+    "in-place": lambda dataset, i: dataset._data_list[i].x.zero_(),
+    "new-data": lambda dataset, i: setattr(dataset._data_list[i].x, "data", dataset[i].x + 1),
+    "retyped": lambda dataset, i: dataset._data_list[i].apply(torch.Tensor.double, "x"),
+    "store": lambda dataset, _: setattr(dataset._data, "x", dataset._data.x + 1),
+    "list": lambda dataset, _: setattr(dataset, "_data_list", [g.clone() for g in dataset][::-1]),
+}
+
+
+@pytest.mark.parametrize("loaded", [[3], range(20)])
+@pytest.mark.parametrize("edit", EDITS)
+def test_graphs_in_the_cache_count_and_not_the_store(pyg, edit, loaded):
+    loaders = [pyg.loader.DataLoader(stored(pyg, graphs(pyg)), 6) for _ in range(2)]
+    loaders[0] = fastcollate.optimize(loaders[0])
+    for loader in loaders:
+        for index in loaded:
+            loader.dataset[index]
+        EDITS[edit](loader.dataset, 3)
+    for ours, theirs in zip(*loaders, strict=True):
+        assert_same_graphs(ours, theirs)
+
+
+@pytest.mark.parametrize("name", ["usual", "scalars", "counted", "mesh", "int32", "empty"])
+def test_store_is_still_gathered_after_a_look_at_some_graphs(pyg, name):
+    dataset, reference = (stored(pyg, graphs(pyg, name)) for _ in range(2))
+    assert dataset[0].keys() == dataset[9].keys()
+    fast = fastcollate.optimize(pyg.loader.DataLoader(dataset, 6))
+    for ours, theirs in zip(fast, pyg.loader.DataLoader(reference, 6), strict=True):
+        assert_same_graphs(ours, theirs)
+        assert all(x.untyped_storage().resizable() for _, x in ours if torch.is_tensor(x))
+    assert sum(graph is not None for graph in dataset._data_list) == 2
 
 
 def test_concatenation_and_workers(pyg):

@@ -30,6 +30,15 @@ def stored_attributes(dataset: Any) -> tuple[dict[str, Any], list[Any] | None]:
     return store._mapping, vars(store).get("_num_nodes")
 
 
+def cached_graphs(dataset: Any) -> Sequence[Any] | None:
+    """Returns the list in which an InMemoryDataset looks for a graph before it reads its store.
+
+    It has None for a graph that was never loaded. Users replace and edit its entries.
+    """
+    cache: Sequence[Any] | None = getattr(dataset, "_data_list", None)
+    return cache
+
+
 def collate_attribute(key: str, values: list[Any], graphs: list[Any]) -> tuple[Any, Any, Any]:
     """The batch's value, its slices and its increments."""
     value, slices, shifts = _collate(key, values, graphs, [g.stores[0] for g in graphs], True)

@@ -211,6 +211,16 @@ def _own_steps(graphs: Column, key: str, values: list[Any], found: _Tensors) -> 
     return np.array(steps, np.int64) if set(map(type, steps)) == {int} else None
 
 
+def _is_view(value: object, stored: object, bounds: Any, row: int, dim: int) -> bool:
+    """Returns whether the value is that graph's part of the stored tensor, and not a copy."""
+    if type(value) is not torch.Tensor or type(stored) is not torch.Tensor:
+        return False
+    if not _core.layout_of(value) or not _core.layout_of(stored) or value.dtype != stored.dtype:
+        return False
+    start, end = bounds[row : row + 2].tolist()
+    return value.is_set_to(stored.narrow(dim, start, end - start))
+
+
 class _StoredGraphs(NativeColumn):
     """Graphs that lie end to end in an ``InMemoryDataset``, at `rows` of its store."""
 
@@ -233,7 +243,35 @@ class _StoredGraphs(NativeColumn):
         return None
 
     def stacked(self, target: _core.Target) -> Any:
-        return self.batch((), (), target) if _agrees_with_library() else None
+        try:
+            return _batch(self, (), (), target)
+        except Declined:
+            return None
+
+    def cached(self) -> list[Any]:
+        """Returns each row's entry in the dataset's cache of graphs, or nothing without a cache."""
+        cache = pyg.cached_graphs(self._dataset)
+        return [] if cache is None else [cache[row] for row in self._rows.tolist()]
+
+    def are_as_stored(self, cached: list[Any]) -> bool:
+        """Returns whether the graphs among those entries are still mere views of the store."""
+        pairs = zip(self._rows.tolist(), cached, strict=True)
+        return all(graph is None or self._is_as_stored(graph, row) for row, graph in pairs)
+
+    def _is_as_stored(self, graph: Any, row: int) -> bool:
+        if type(graph) is not type(pyg.store_of(self._dataset)):
+            return False
+        (record, counts), slices = pyg.stored_attributes(self._dataset), self._dataset.slices
+        expected = {key: record[key] for key in slices if key in record}
+        if counts is not None:
+            expected["num_nodes"] = counts
+        (attributes,) = pyg.attributes_of([graph])
+        return list(attributes) == list(expected) and all(
+            attributes[key] is stored[row]
+            if type(stored) is list
+            else _is_view(attributes[key], stored, slices[key], row, -1 if _is_index(key) else 0)
+            for key, stored in expected.items()
+        )
 
     def _tensors(self, key: str, stored: Any, slices: Any) -> _Tensors | None:
         if type(stored) is not torch.Tensor or type(slices) is not torch.Tensor or "batch" in key:
@@ -305,6 +343,8 @@ def _described(batch: Any) -> list[Any]:
 def _agrees_with_library() -> bool:
     def graph(nodes: int, **more: Any) -> Any:
         edges = torch.arange(2 * nodes).view(2, -1) % nodes
+        faces, planes = edges[[0, 1, 0]].int(), torch.ones(2, nodes, dtype=torch.float16).T
+        more |= {"face": faces, "pos": planes, "mask": torch.ones(nodes, dtype=torch.bool)}
         return Data(torch.ones(nodes, 2), edges, y=torch.tensor(nodes), name="g", **more)
 
     target = _core.Target(1)
@@ -330,9 +370,16 @@ def _batch(graphs: Column, follow: Any, exclude: Any, target: _core.Target) -> A
     if not _agrees_with_library():
         raise Declined("this version batches differently")
     if isinstance(graphs, _StoredGraphs):
-        if (batch := graphs.batch(follow, exclude, target)) is not None:
+        cached = graphs.cached()
+        if cached and all(graph is not None for graph in cached):
+            return _from_list(cached, follow, exclude, target)  # quicker than to check each
+        if cached and not graphs.are_as_stored(cached):
+            cause = "the dataset's cache has other graphs than its store"
+        elif (batch := graphs.batch(follow, exclude, target)) is not None:
             return batch
-        fallbacks.count("graphs loaded one by one", "an attribute is not a tensor or a string")
+        else:
+            cause = "an attribute is not a tensor or a string"
+        fallbacks.count("graphs loaded one by one", cause)
         graphs = list(graphs)
     return _from_list(graphs, follow, exclude, target)
 
