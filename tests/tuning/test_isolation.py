@@ -13,8 +13,8 @@ import torch
 from torch.utils import data as stock
 
 from fastcollate import CollateError, DataLoader, tune
-from fastcollate._tuning import auto, isolation
-from support import linux_only
+from fastcollate._tuning import auto, isolation, mappings
+from support import Numbered, intact, linux_only
 
 pytestmark = linux_only
 
@@ -132,3 +132,57 @@ def test_counter_in_other_shared_memory_is_not_written_to(kind, tmp_path):
     source = DataLoader(Calling(count), 8, num_workers=1, multiprocessing_context=context)
     assert len(tune(source, seconds=2).trials) > 1
     assert counter[0] == 0
+
+
+@pytest.fixture(params=["anonymous", "deleted file", "batch from a worker"])
+def uncopied(request, tmp_path):
+    """Zeros in shared memory that a trial gets no copy of."""
+    if request.param == "anonymous":
+        return np.frombuffer(mmap.mmap(-1, mappings.MOST_COPIED + mmap.PAGESIZE), np.uint8)
+    if request.param == "deleted file":
+        (path := tmp_path / "gone").write_bytes(bytes(4096))
+        tensor = torch.from_file(str(path), True, 4096, dtype=torch.uint8)
+        path.unlink()
+        return tensor.numpy()
+    (batch,) = DataLoader([torch.zeros(1 << 20, dtype=torch.uint8)], num_workers=1)
+    return batch.numpy()[0]
+
+
+@pytest.mark.parametrize("writer", ["dataset", "system call"])
+def test_loader_that_writes_to_uncopied_memory_is_refused(uncopied, writer, caplog, capfd):
+    def write(index):
+        if writer == "dataset":
+            uncopied[0] = 1
+        else:
+            with open(__file__, "rb", buffering=0) as file:
+                file.readinto(uncopied[:8])
+        return index
+
+    source = DataLoader(Calling(write), 8, num_workers="auto")
+    with pytest.raises(CollateError, match="writes to shared memory"):
+        tune(source, seconds=5)
+    assert source.num_workers == 0
+    assert "writes to shared memory" in caplog.text
+    assert not uncopied[:8].any()
+    assert "Fatal" not in capfd.readouterr().err
+
+
+def in_trial_worker(dataset, **options):
+    """The first batches, from a forked worker of a trial's process."""
+    source = DataLoader(dataset, 8, num_workers=1, **options)
+    return isolation.Isolation().run(lambda it: [batch.tolist() for batch in it], source, 60)
+
+
+def test_worker_of_a_trial_reads_uncopied_memory_and_cannot_write_to_it(uncopied):
+    uncopied[:8] = range(8)
+    dataset = Calling(lambda index: int(uncopied[index]), 8)
+    assert in_trial_worker(dataset) == [[*range(8)]]
+    with pytest.raises(CollateError, match="writes to shared memory"):
+        in_trial_worker(dataset, worker_init_fn=lambda _: uncopied[:8].fill(9))
+    assert uncopied[:8].tolist() == [*range(8)]
+
+
+def test_many_batches_that_are_held_do_not_disturb_a_trial():
+    held = list(DataLoader(Numbered(2400), 4, num_workers=1))  # so many that they share files
+    assert in_trial_worker(range(8)) == [[*range(8)]]
+    assert all(map(intact, held))

@@ -5,7 +5,7 @@ import multiprocessing
 
 from .. import _ranks
 from .._loader.config import LoaderConfig
-from .isolation import Isolation, UntouchableError, random_state_kept
+from .isolation import Isolation, UntouchableError, random_state_kept, summary
 from .search import Search
 from .under_test import LoaderUnderTest
 
@@ -31,10 +31,7 @@ def choose_worker_count(config: LoaderConfig) -> int:
             return max(least, _search(config, least, untried, isolation))
         except Exception as error:  # samples too slow for a trial, or one that the epoch reports
             stays = config.is_iterable or isolation.moved or isinstance(error, UntouchableError)
-            lines = str(error).strip().splitlines() or [repr(error)]
-            return _given_up(
-                least if stays else untried, lines[0 if isinstance(error, UntouchableError) else -1]
-            )
+            return _given_up(least if stays else untried, summary(error))
 
 
 def _given_up(count: int, cause: str) -> int:

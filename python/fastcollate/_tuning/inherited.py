@@ -4,19 +4,15 @@ A fork copies memory, but not a file's offset, a pipe, a socket or a shared mapp
 """
 
 import contextlib
-import ctypes
 import errno
-import mmap
 import os
 import stat
 import sys
 from typing import NamedTuple
 
 from .. import _system
+from . import mappings
 
-_MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000
-_MOST_COPIED = 64 << 20  # of shared memory that has neither a descriptor nor a name
-_SHARED_MEMORY = "/dev/shm/", "/dev/zero", "/memfd:"
 CUT_OFF = errno.EBADF, errno.ENOTSOCK  # what the use of a pipe or a socket then raises
 
 
@@ -45,41 +41,15 @@ def _replace(number: int, path: object, flags: int) -> None:
     os.close(new)
 
 
-def _open_regular(path: str | os.PathLike[str]) -> int | None:
-    """The kernel's name for a mapping follows a rename, and is no file's once that is deleted."""
-    with contextlib.suppress(OSError):
-        return os.open(path, os.O_RDONLY) if os.path.isfile(path) else None
-    return None
-
-
-def _make_mappings_private(files: list[Descriptor]) -> None:
-    # By inode and name, since an overlay file system shows another device in the two places.
-    numbers = {(file.status.st_ino, file.path): file.number for file in files}
-    remap = ctypes.CDLL(None).mmap
-    remap.restype = ctypes.c_void_p
-    remap.argtypes = ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long
-    access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | _MAP_FIXED
-    for line in _system.read(_system.PROC / "self/maps").splitlines():
-        bounds, mode, offset, _, inode, *path = line.split(None, 5)
-        if mode != "rw-s" or not path or path[0].startswith("/memfd:fastcollate"):
-            continue
-        low, high = (int(bound, 16) for bound in bounds.split("-"))
-        number = numbers.get((int(inode), path[0]))
-        file = _open_regular(path[0] if number is None else _system.PROC / f"self/fd/{number}")
-        if file is not None:
-            remap(low, high - low, access, flags | _MAP_NORESERVE, file, int(offset, 16))
-            os.close(file)
-        elif high - low <= _MOST_COPIED and path[0].startswith(_SHARED_MEMORY):
-            contents = ctypes.string_at(low, high - low)
-            remap(low, high - low, access, flags | mmap.MAP_ANONYMOUS, -1, 0)
-            ctypes.memmove(low, contents, len(contents))
-
-
 class Detached:
     """Made in the child, from the descriptors that the parent had before the fork.
 
     A file is opened again, for reading only. What is written to a log goes nowhere. A pipe that
-    could be read, and a socket, fail when they are used. Shared memory is copied on write.
+    could be read, and a socket, fail when they are used. Shared memory is copied, or else made
+    read-only.
+
+    Attributes:
+        has_read_only_memory: Whether there is shared memory that a write would crash on.
     """
 
     def __init__(self, descriptors: list[Descriptor]) -> None:
@@ -87,7 +57,9 @@ class Detached:
 
         self._offsets: dict[Descriptor, int] = {}
         files = [each for each in descriptors if stat.S_ISREG(each.status.st_mode)]
-        _make_mappings_private(files)
+        self.has_read_only_memory = mappings.unshare(
+            {(file.status.st_ino, file.path): file.number for file in files}
+        )
         for each in descriptors:
             number, kind = each.number, stat.S_IFMT(each.status.st_mode)
             with contextlib.suppress(OSError):  # closed since

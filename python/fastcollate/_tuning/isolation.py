@@ -4,6 +4,7 @@ A trial must not advance a sampler, fill a cache, move a file's offset or drain 
 """
 
 import contextlib
+import errno
 import multiprocessing
 import os
 import random
@@ -25,13 +26,22 @@ from .._errors import ArgumentError, WorkerError
 from .._ipc import orphans
 from .._ipc.pickled_dataset import PickledDataset, tensors_copied
 from .._loader.source import Failure
-from .._loader.workers import errors
-from . import inherited
+from .._loader.workers import deaths, errors
+from . import inherited, mappings
 
 _Input = TypeVar("_Input")
 _Output = TypeVar("_Output")
 
 CAN_FORK = sys.platform == "linux"
+
+_USES_CHANNEL = (
+    "cannot tune this loader: it uses a pipe, a queue or a socket, which can be read only once, or "
+    "writes to an open file.\nTune a loader over a stand-in."
+)
+_WRITES_SHARED_MEMORY = (
+    "cannot tune this loader: it writes to shared memory that a trial cannot copy, such as an "
+    f"anonymous mapping of over {mappings.MOST_COPIED >> 20} MiB.\nTune a loader over a stand-in."
+)
 
 
 class OutOfTimeError(WorkerError):
@@ -39,7 +49,13 @@ class OutOfTimeError(WorkerError):
 
 
 class UntouchableError(ArgumentError):
-    """A trial cannot run without using something up."""
+    """A trial cannot run without changing something of the user's, or using it up."""
+
+
+def summary(error: Exception) -> str:
+    """Returns the line of a trial's error that gives the cause. Most end with a traceback."""
+    lines = str(error).strip().splitlines() or [repr(error)]
+    return lines[0 if isinstance(error, UntouchableError) else -1]
 
 
 class Isolation:
@@ -69,14 +85,17 @@ class Isolation:
             ):
                 warnings.filterwarnings("ignore", ".*multi-threaded", DeprecationWarning)
                 child.start()
+            has_read_only_memory, deadline = False, time.perf_counter() + seconds
             try:
+                has_read_only_memory = _receive(reading, deadline if CAN_FORK else None)
                 if not CAN_FORK:
-                    reading.recv_bytes()
                     self.startup += time.perf_counter() - start
-                if not reading.poll(max(seconds, 0)):
-                    raise OutOfTimeError("a trial did not end in time")
-                result, moved = cloudpickle.loads(reading.recv_bytes())
+                    deadline = time.perf_counter() + seconds
+                result, moved = _receive(reading, deadline)
             except EOFError:
+                deaths.wait_for_exit(child)
+                if has_read_only_memory and child.exitcode == -signal.SIGSEGV:
+                    raise UntouchableError(_WRITES_SHARED_MEMORY) from None
                 raise WorkerError(
                     "the process of a trial died, perhaps for lack of memory"
                 ) from None
@@ -86,6 +105,12 @@ class Isolation:
         if type(result) is Failure:
             result.throw()
         return result  # type: ignore[no-any-return]
+
+
+def _receive(pipe: Connection, deadline: float | None) -> Any:
+    if not pipe.poll(None if deadline is None else max(deadline - time.perf_counter(), 0)):
+        raise OutOfTimeError("a trial did not end in time")
+    return cloudpickle.loads(pipe.recv_bytes())
 
 
 def _pickled(function: Any, value: Any) -> PickledDataset:
@@ -107,28 +132,28 @@ def _stop(child: Any) -> None:
     child.close()
 
 
-def _as_failure(error: Exception) -> Failure:
+def _as_failure(error: Exception, has_read_only_memory: bool) -> Failure:
+    """Returns a refusal if the error comes from the child's isolation, and else the error."""
     cause: BaseException | None = error
-    while cause is not None and getattr(cause, "errno", None) not in inherited.CUT_OFF:
+    while cause is not None:
+        number = getattr(cause, "errno", None)
+        if number in inherited.CUT_OFF:
+            return Failure(UntouchableError(_USES_CHANNEL))
+        worker_crashed = isinstance(cause, WorkerError) and "SIGSEGV" in str(cause)
+        if has_read_only_memory and (number == errno.EFAULT or worker_crashed):
+            return Failure(UntouchableError(_WRITES_SHARED_MEMORY))
         cause = cause.__context__
-    if cause is None:
-        return errors.from_error(error, "in a trial")
-    return Failure(
-        UntouchableError(
-            "cannot tune this loader: it uses a pipe, a queue or a socket, which can be read only "
-            "once, or writes to an open file.\nTune a loader over a stand-in."
-        )
-    )
+    return errors.from_error(error, "in a trial")
 
 
 def _serve(call: Any, pipe: Connection, descriptors: list[inherited.Descriptor] | None) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent stops us
     detached = None
-    if descriptors is None:
-        pipe.send_bytes(b"started")
-    else:
+    if descriptors is not None:
         os.setpgid(0, 0)  # so that its workers end with it
         detached = inherited.Detached(descriptors)
+    has_read_only_memory = detached is not None and detached.has_read_only_memory
+    pipe.send(has_read_only_memory)
     orphans.exit_with_parent()
 
     def answer() -> None:
@@ -136,7 +161,7 @@ def _serve(call: Any, pipe: Connection, descriptors: list[inherited.Descriptor] 
         try:
             result = function(value)
         except Exception as error:
-            result = _as_failure(error)
+            result = _as_failure(error, has_read_only_memory)
         pipe.send_bytes(cloudpickle.dumps((result, detached.moved() if detached else set())))
 
     # After a fork, OpenMP hangs in a thread that has used it before.

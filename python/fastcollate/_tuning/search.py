@@ -9,6 +9,7 @@ from typing import NamedTuple
 from .. import _ranks, _system
 from .._errors import EmptyBatchError
 from . import trial
+from .isolation import summary
 from .trial import Settings, Timing
 from .under_test import LoaderUnderTest
 
@@ -153,7 +154,7 @@ class Search:
                 self.out_of_time = True
             elif not isinstance(error, EmptyBatchError):  # the loader works, but not in this way
                 kind = "Threads" if settings.method == "thread" else "Processes"
-                self.failures[kind] = str(error).strip().rpartition("\n")[2] or repr(error)
+                self.failures[kind] = summary(error)
             return math.inf
         self._overhead = max(self._overhead, timing.startup)
         self._worker_bytes = max(self._worker_bytes, timing.worker_bytes)
