@@ -7,6 +7,7 @@ import random
 import re
 import signal
 import threading
+from multiprocessing import resource_tracker
 from pathlib import Path
 
 import numpy as np
@@ -287,6 +288,14 @@ def test_queue_internals():
     channel.put_nowait(bytes(1 << 22))  # which fills the pipe
     processes.close_queue(channel, 0.2)
     assert len(before - set(threading.enumerate())) == 1
+
+
+@linux_only
+def test_managers_and_the_resource_tracker_are_found():
+    with multiprocessing.Manager() as manager:
+        manager.list()
+        assert manager.address in processes.manager_addresses()
+    assert resource_tracker.getfd() == processes.resource_tracker_descriptor()
 
 
 def test_settings_reach_a_child(monkeypatch):

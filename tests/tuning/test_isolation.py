@@ -74,12 +74,16 @@ class Receiving(stock.IterableDataset):
         return (self.receive() for _ in range(9))
 
 
-@pytest.fixture(params=["queue", "pipe", "socket"])
+@pytest.fixture(params=["queue", "manager", "pipe", "socket"])
 def channel(request):
     if request.param == "queue":
         queue = multiprocessing.SimpleQueue()
         yield queue.put, queue.get
         queue.close()
+    elif request.param == "manager":
+        with multiprocessing.Manager() as manager:
+            queue = manager.Queue()
+            yield queue.put, queue.get_nowait
     elif request.param == "pipe":
         reading, writing = os.pipe()
         yield lambda n: os.write(writing, bytes([n])), lambda: os.read(reading, 1)[0]
@@ -100,6 +104,21 @@ def test_channel_is_not_drained_and_auto_says_why(channel, caplog):
     with caplog.at_level(logging.INFO, "fastcollate"):
         assert list(source) == list(range(9))
     assert "only once" in caplog.text
+
+
+def test_request_on_a_pipe_is_not_sent():
+    """Its answer would be left waiting for the real loader, and so shift every later one."""
+    reading, writing = os.pipe()
+
+    def ask_echo(index):
+        os.write(writing, bytes([index]))
+        return os.read(reading, 1)[0]
+
+    source = DataLoader(Calling(ask_echo, 9), None, sampler=range(1, 9), num_workers="auto")
+    assert source.num_workers == 0
+    os.write(writing, b"!")
+    assert os.read(reading, 99) == b"!"
+    os.close(reading), os.close(writing)
 
 
 @pytest.mark.slow

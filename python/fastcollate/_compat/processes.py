@@ -9,9 +9,11 @@ from multiprocessing.context import get_spawning_popen
 from multiprocessing.queues import Queue
 from typing import Any
 
-from . import attribute
+from . import attribute, private
 
 _FEATURE = "loading in worker processes"
+_proxied = private("multiprocessing.managers:BaseProxy._address_to_local", "tuning")
+_tracker = private("multiprocessing.resource_tracker:_resource_tracker", "tuning")
 
 if sys.platform == "win32":
     from multiprocessing.connection import PipeConnection
@@ -35,6 +37,16 @@ def give_on_start(*ends: Connection) -> None:
 def inherited_settings() -> dict[str, Any] | None:
     """A dict that multiprocessing hands to each child, under every start method."""
     return getattr(multiprocessing.current_process(), "_config", None)
+
+
+def manager_addresses() -> list[object]:
+    """Returns the address of each manager for which this process has made a proxy."""
+    return list(_proxied or ())
+
+
+def resource_tracker_descriptor() -> int | None:
+    """Returns the pipe on which shared memory is registered for removal at exit, if it is open."""
+    return getattr(_tracker, "_fd", None)
 
 
 def pipe_of(queue: "Queue[Any]") -> tuple[Connection, Connection]:

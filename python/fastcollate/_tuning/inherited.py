@@ -11,6 +11,7 @@ import sys
 from typing import NamedTuple
 
 from .. import _system
+from .._compat import processes
 from . import mappings
 
 CUT_OFF = errno.EBADF, errno.ENOTSOCK  # what the use of a pipe or a socket then raises
@@ -23,13 +24,13 @@ class Descriptor(NamedTuple):
 
 
 def open_descriptors() -> list[Descriptor]:
-    """All but those for output."""
-    output = {1, 2}
+    """Returns all of them but the standard output and error, and the resource tracker's pipe."""
+    output = {1, 2, processes.resource_tracker_descriptor()}
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(AttributeError, OSError, ValueError):
             output.add(stream.fileno())
     found = []
-    for number in set(map(int, os.listdir(_system.PROC / "self/fd"))) - output:
+    for number in set(map(int, os.listdir(_system.PROC / "self/fd"))).difference(output):
         with contextlib.suppress(OSError):  # the listing's own
             path = os.readlink(_system.PROC / f"self/fd/{number}")
             found.append(Descriptor(number, path, os.fstat(number)))
@@ -41,12 +42,23 @@ def _replace(number: int, path: object, flags: int) -> None:
     os.close(new)
 
 
+def _cut_off_managers() -> None:
+    """A manager's proxy connects anew after a fork, so closing its socket is not enough."""
+
+    def refuse(event: str, arguments: tuple[object, ...]) -> None:
+        if event == "socket.connect" and arguments[1] in addresses:
+            raise OSError(errno.EBADF, "a trial cannot use a multiprocessing manager")
+
+    if addresses := processes.manager_addresses():
+        sys.addaudithook(refuse)
+
+
 class Detached:
     """Made in the child, from the descriptors that the parent had before the fork.
 
-    A file is opened again, for reading only. What is written to a log goes nowhere. A pipe that
-    could be read, and a socket, fail when they are used. Shared memory is copied, or else made
-    read-only.
+    A file is opened again, for reading only. What is written to a log or a pipe goes nowhere. A
+    pipe that could be read, a socket and a manager's proxy fail when they are used. Shared memory
+    is copied, or else made read-only.
 
     Attributes:
         has_read_only_memory: Whether there is shared memory that a write would crash on.
@@ -60,6 +72,7 @@ class Detached:
         self.has_read_only_memory = mappings.unshare(
             {(file.status.st_ino, file.path): file.number for file in files}
         )
+        _cut_off_managers()
         for each in descriptors:
             number, kind = each.number, stat.S_IFMT(each.status.st_mode)
             with contextlib.suppress(OSError):  # closed since
@@ -68,7 +81,7 @@ class Detached:
                 only_writes = fcntl.fcntl(number, fcntl.F_GETFL) & os.O_ACCMODE == os.O_WRONLY
                 if kind == stat.S_IFSOCK or (kind == stat.S_IFIFO and not only_writes):
                     _replace(number, os.devnull, os.O_PATH)
-                elif kind == stat.S_IFREG and only_writes:
+                elif kind in (stat.S_IFREG, stat.S_IFIFO) and only_writes:
                     _replace(number, os.devnull, os.O_WRONLY)
                 elif kind == stat.S_IFREG:
                     self._reopen(each)

@@ -35,8 +35,8 @@ _Output = TypeVar("_Output")
 CAN_FORK = sys.platform == "linux"
 
 _USES_CHANNEL = (
-    "cannot tune this loader: it uses a pipe, a queue or a socket, which can be read only once, or "
-    "writes to an open file.\nTune a loader over a stand-in."
+    "cannot tune this loader: it uses a pipe, a queue, a socket or a manager's proxy, which may "
+    "give its data only once, or it writes to an open file.\nTune a loader over a stand-in."
 )
 _WRITES_SHARED_MEMORY = (
     "cannot tune this loader: it writes to shared memory that a trial cannot copy, such as an "
