@@ -5,6 +5,7 @@ import mmap
 import multiprocessing
 import os
 import socket
+import time
 import tracemalloc
 
 import numpy as np
@@ -46,6 +47,27 @@ def test_open_file_keeps_its_offset_and_gets_no_forked_workers(tmp_path, caplog,
         assert "Processes were not tried" in str(report)
         assert torch.cat(list(source)).tolist() == list(range(500))
     assert "offset in" in caplog.text
+
+
+@pytest.mark.parametrize("reopens", [False, True])
+def test_worker_init_fn_gets_workers_only_if_it_opens_the_file_again(tmp_path, reopens, caplog):
+    (path := tmp_path / "records").write_bytes(bytes(range(250)))
+    with path.open("rb", buffering=0) as file:
+        files = [file]
+
+        def record(index):
+            files[-1].seek(index)
+            time.sleep(0.001)  # so that workers are faster, and would read at a wrong place
+            return files[-1].read(1)[0]
+
+        def start(_):
+            if reopens:
+                files.append(path.open("rb", buffering=0))
+
+        source = DataLoader(Calling(record, 250), 5, num_workers="auto", worker_init_fn=start)
+        assert torch.cat(list(source)).tolist() == list(range(250))
+    assert ("offset in" in caplog.text) != reopens
+    assert reopens or source.num_workers == 0
 
 
 def test_shared_memory_and_logs_are_not_written_to(tmp_path):

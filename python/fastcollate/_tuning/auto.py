@@ -49,12 +49,14 @@ def _search(config: LoaderConfig, least: int, untried: int, isolation: Isolation
         least_workers=least,
         trusts_sharding=False,
     )
-    if (files := search.tested.shared_files) and not config.uses_threads:
-        return _given_up(least, f"forked workers would move one another's offset in {files[0]}")
     epoch = (search.cost.loading + search.cost.collate) * (search.tested.batches or float("inf"))
+    if epoch >= _SHORT_EPOCH:
+        search.run()
+    if (files := search.tested.shared_files) and not config.uses_threads:
+        cause = f"forked workers would move one another's offset in {files[0]}"
+        return _given_up(max(least, search.tested.needs_workers), cause)
     if epoch < _SHORT_EPOCH:
         return int(search.tested.needs_workers)
-    search.run()
     if search.failures and len(search.results()) == 1:
         return _given_up(least, f"workers failed with {next(iter(search.failures.values()))}")
     if search.out_of_time and len(search.results()) == 1 and epoch > _LONG_EPOCH:

@@ -84,8 +84,6 @@ class Search:
             methods = ["multiprocessing"]
             first = Settings(1, methods[0], self._prefetch or self._usual_prefetch)
         inline = self._try(first)
-        if self.tested.shared_files:
-            methods = [method for method in methods if method == "thread"]
         for method in methods:
             self._climb(method, inline)
         if self._prefetch is None and (best := self.best().settings).workers:
@@ -132,6 +130,8 @@ class Search:
 
     def _try(self, settings: Settings, again: bool = False) -> float:
         """The seconds of an epoch, or infinity where a budget forbids the trial."""
+        if self._rules_out(settings):
+            return math.inf
         if settings in self._timings and not again:
             return self._seconds(settings)
         if self._timings and self._bytes(settings) > self._limit:
@@ -159,7 +159,13 @@ class Search:
         self._overhead = max(self._overhead, timing.startup)
         self._worker_bytes = max(self._worker_bytes, timing.worker_bytes)
         self._timings.setdefault(settings, []).append(timing)
-        return self._seconds(settings)
+        self._timings = {s: each for s, each in self._timings.items() if not self._rules_out(s)}
+        return self._seconds(settings) if settings in self._timings else math.inf
+
+    def _rules_out(self, settings: Settings) -> bool:
+        """Whether these workers would move one another's file offset. The first trial stays."""
+        is_first = settings == next(iter(self._timings), settings)
+        return settings.uses_processes and not is_first and bool(self.tested.shared_files)
 
     def _results(self, settings: Settings) -> list[Result]:
         timing = Timing(*map(statistics.mean, zip(*self._timings[settings], strict=True)))

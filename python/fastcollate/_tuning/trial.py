@@ -25,6 +25,10 @@ class Settings(NamedTuple):
     method: str = "multiprocessing"
     prefetch: int = 2
 
+    @property
+    def uses_processes(self) -> bool:
+        return self.workers > 0 and self.method != "thread"
+
 
 class Timing(NamedTuple):
     """In seconds, for whole batches."""
@@ -78,7 +82,7 @@ def run(
     def here(copy: LoaderUnderTest) -> tuple[Timing, int, int | None]:
         return _run(copy, settings, least, most, timeout), copy.position, copy.batches
 
-    if settings.workers and settings.method != "thread":
+    if settings.uses_processes:
         timing, tested.position, tested.batches = tested.with_workers(here, timeout)
     else:
         timing, tested.position, tested.batches = tested.isolation.run(here, tested, timeout)
@@ -93,7 +97,6 @@ def _run(
     one_at_a_time = config.split_batches or (config.is_iterable and settings.method == "thread")
     width = 1 if one_at_a_time else max(1, settings.workers)  # batches that arrive together
     warm_up = width * (settings.prefetch + 1)  # by when every buffer exists
-    in_processes = settings.workers > 0 and settings.method != "thread"
 
     start = time.perf_counter()
     times, cpu, ended, worker_bytes = [], [], True, 0
@@ -123,7 +126,10 @@ def _run(
     else:
         pace, receiving = times[0] - start, 0
     startup = max(0, times[first] - start - (first + 1) * pace) + stop if settings.workers else 0
-    pace, receiving = pace * tested.scale, receiving * tested.scale if in_processes else 0
+    pace, receiving = (
+        pace * tested.scale,
+        receiving * tested.scale if settings.uses_processes else 0,
+    )
 
     if ended:  # an iterable, all of which has been timed
         tested.batches = math.ceil(len(times) / tested.scale)

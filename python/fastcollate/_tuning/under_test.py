@@ -77,6 +77,7 @@ class LoaderUnderTest:
     ) -> None:
         self._deadline, self.isolation = time.perf_counter() + seconds, isolation or Isolation()
         self._drawn, complete, length = self.isolation.run(_draw, config, self.patience)
+        self._worker_isolation = Isolation()
         self.isolation.moved.clear()  # workers do not run the sampler
         self.fallbacks: dict[str, int] = {}  # as in stats(), while the cost was measured
         if not self._drawn:
@@ -109,15 +110,19 @@ class LoaderUnderTest:
 
     @property
     def shared_files(self) -> list[str]:
-        """Those that the dataset has open and would read wrongly in workers."""
-        return [] if self.config.worker_init_fn else sorted(self.isolation.moved)
+        """The files that the dataset has open and would read wrongly in workers.
+
+        A ``worker_init_fn`` may open them again, so with one only a trial of workers can tell.
+        """
+        without_workers = set() if self.config.worker_init_fn else self.isolation.moved
+        return sorted(self._worker_isolation.moved | without_workers)
 
     def with_workers(
         self, function: Callable[["LoaderUnderTest"], _Result], seconds: float
     ) -> _Result:
         """Forked workers inherit everything, so they start from a child. Others get only a copy."""
         if self.forks_workers:
-            return self.isolation.run(function, self, seconds)
+            return self._worker_isolation.run(function, self, seconds)
         with tensors_copied():
             return function(self)
 
