@@ -26,6 +26,10 @@ class ArgumentTypeError(CollateError, TypeError):
     """An argument has the wrong type."""
 
 
+class UntouchableError(ArgumentError):
+    """A trial cannot run without changing something of the user's, or using it up."""
+
+
 class EmptyBatchError(CollateError, IndexError, RuntimeError):
     """There are no samples."""
 

@@ -5,8 +5,6 @@ torch and reads them. Here the bytes lie in an anonymous file, so a start only p
 descriptor.
 """
 
-import contextlib
-import contextvars
 import copyreg
 import ctypes
 import gc
@@ -18,7 +16,6 @@ import sys
 import tempfile
 import types
 import weakref
-from collections.abc import Iterator
 from multiprocessing import reduction
 from multiprocessing.reduction import ForkingPickler
 from typing import IO, Any
@@ -27,27 +24,15 @@ import cloudpickle
 import numpy as np
 import torch
 
-from . import memmap, tensors
+from . import memmap, tensors, unsharing
 
 # Torch gives each storage a descriptor, and forkserver can pass 252. Later ones go into the file.
 _MOST_STORAGES = 128
 _ALIGNMENT = 64
-_MOST_COPIED = 1 << 20  # bytes of a tensor, under `tensors_copied`
-_copying = contextvars.ContextVar("copying", default=False)
 
 # The consumer's classes that have gone to workers by value, by their ids.
 _classes: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()
 _opening: list[Any] = []  # in a worker: the attachments and, last, the file's memory
-
-
-@contextlib.contextmanager
-def tensors_copied() -> Iterator[None]:
-    """Within this, a dataset's small tensors are not shared with the processes that get it."""
-    token = _copying.set(True)
-    try:
-        yield
-    finally:
-        _copying.reset(token)
 
 
 def is_handle(value: Any) -> bool:
@@ -91,6 +76,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.attachments: list[Any] = []
         self.classes: dict[int, type] = {}
         self._handles: dict[type, bool] = {}
+        self._copies = unsharing.current.get()
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, (type, types.FunctionType)):
@@ -110,15 +96,18 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return self._write(value)
         if kind not in self._handles:
             self._handles[kind] = is_handle(value)
-        if self._handles[kind]:
-            self.attachments.append(value)
-            return _attachment, (len(self.attachments) - 1,)
-        return NotImplemented
+        if not self._handles[kind]:
+            return NotImplemented
+        if self._copies is not None and (value := self._copies.of(value)) is NotImplemented:
+            return NotImplemented
+        self.attachments.append(value)
+        return _attachment, (len(self.attachments) - 1,)
 
     def _goes_in_file(self, storage: torch.UntypedStorage) -> bool:
         if not storage.nbytes() or storage.device.type != "cpu":
             return False
-        if _copying.get() and storage.nbytes() <= _MOST_COPIED:
+        if self._copies is not None:
+            self._copies.check_room(self._file.tell() + storage.nbytes())
             return True
         return len(self.attachments) >= _MOST_STORAGES and not storage.is_shared()
 
@@ -143,8 +132,10 @@ class PickledDataset:
             self._start = self._file.tell()
             self._file.write(output.getbuffer())
             self._file.flush()
-        except BaseException:
+        except BaseException as error:
             self.close()
+            if isinstance(error, Exception) and unsharing.current.get() is not None:
+                raise unsharing.refusal(error) from None
             raise
         finally:
             memmap.for_workers.reset(token)

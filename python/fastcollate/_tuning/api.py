@@ -44,8 +44,8 @@ def tune(
         A report whose ``best`` is a dict of loader arguments.
 
     Raises:
-        CollateError: If the dataset reads from a pipe or a socket, or is too slow for a trial
-            within `seconds`.
+        CollateError: If a trial would change what the dataset shares with others, such as a pipe
+            or a socket, or if the dataset is too slow for a trial within `seconds`.
     """
     report = measure(loader, seconds, memory_limit, allow_threads)
     print(report)

@@ -4,8 +4,9 @@ import logging
 import multiprocessing
 
 from .. import _ranks
+from .._errors import UntouchableError
 from .._loader.config import LoaderConfig
-from .isolation import Isolation, UntouchableError, random_state_kept, summary
+from .isolation import Isolation, random_state_kept, summary
 from .search import Search
 from .under_test import LoaderUnderTest
 

@@ -22,9 +22,10 @@ import numpy as np
 import torch
 
 from .._compat.processes import give_on_start
-from .._errors import ArgumentError, WorkerError
+from .._errors import UntouchableError, WorkerError
 from .._ipc import orphans
-from .._ipc.pickled_dataset import PickledDataset, tensors_copied
+from .._ipc.pickled_dataset import PickledDataset
+from .._ipc.unsharing import nothing_shared
 from .._loader.source import Failure
 from .._loader.workers import deaths, errors
 from . import inherited, mappings
@@ -48,10 +49,6 @@ class OutOfTimeError(WorkerError):
     """A trial has been stopped at its deadline."""
 
 
-class UntouchableError(ArgumentError):
-    """A trial cannot run without changing something of the user's, or using it up."""
-
-
 def summary(error: Exception) -> str:
     """Returns the line of a trial's error that gives the cause. Most end with a traceback."""
     lines = str(error).strip().splitlines() or [repr(error)]
@@ -71,8 +68,13 @@ class Isolation:
         self.startup = 0.0
 
     def run(self, function: Callable[[_Input], _Output], value: _Input, seconds: float) -> _Output:
+        """Returns ``function(value)``, as a child computes it within that many seconds."""
+        with contextlib.nullcontext() if CAN_FORK else nothing_shared():
+            return self._run(function, value, seconds)
+
+    def _run(self, function: Callable[[_Input], _Output], value: _Input, seconds: float) -> _Output:
         descriptors, start = inherited.open_descriptors() if CAN_FORK else None, time.perf_counter()
-        call: Any = (function, value) if CAN_FORK else _pickled(function, value)
+        call: Any = (function, value) if CAN_FORK else PickledDataset((function, value))
         reading, writing = multiprocessing.Pipe(duplex=False)
         give_on_start(writing)
         context: Any = multiprocessing.get_context("fork" if CAN_FORK else "spawn")
@@ -111,16 +113,6 @@ def _receive(pipe: Connection, deadline: float | None) -> Any:
     if not pipe.poll(None if deadline is None else max(deadline - time.perf_counter(), 0)):
         raise OutOfTimeError("a trial did not end in time")
     return cloudpickle.loads(pipe.recv_bytes())
-
-
-def _pickled(function: Any, value: Any) -> PickledDataset:
-    try:
-        with tensors_copied():
-            return PickledDataset((function, value))
-    except Exception as error:
-        raise UntouchableError(
-            f"cannot tune this loader: a trial needs a copy of it, but {error}"
-        ) from None
 
 
 def _stop(child: Any) -> None:

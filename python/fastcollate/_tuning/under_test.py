@@ -13,12 +13,12 @@ import torch
 from torch.utils.data import get_worker_info
 
 from .._compat import thread_generators
-from .._errors import EmptyBatchError
-from .._ipc.pickled_dataset import tensors_copied
+from .._errors import EmptyBatchError, UntouchableError
+from .._ipc.unsharing import nothing_shared
 from .._loader.config import LoaderConfig
 from .._memory import fallbacks
 from . import cost
-from .isolation import Isolation, OutOfTimeError, UntouchableError
+from .isolation import Isolation, OutOfTimeError
 
 _Result = TypeVar("_Result")
 
@@ -123,7 +123,7 @@ class LoaderUnderTest:
         """Forked workers inherit everything, so they start from a child. Others get only a copy."""
         if self.forks_workers:
             return self._worker_isolation.run(function, self, seconds)
-        with tensors_copied():
+        with nothing_shared():
             return function(self)
 
     @property

@@ -11,6 +11,7 @@ from typing import Any
 
 from ..._compat import processes
 from ..._compat.loaders import ExceptionWrapper
+from ..._errors import UntouchableError
 from ..._ipc import transport
 from ..._ipc.pickled_dataset import PickledDataset, is_handle
 from ..._memory import fallbacks
@@ -115,6 +116,8 @@ class Launcher(BaseContext):
             if self._context.get_start_method() != "fork":
                 try:
                     self._pickled = PickledDataset(self._common)
+                except UntouchableError:
+                    raise
                 except Exception as error:  # multiprocessing may succeed, or else will say why
                     fallbacks.count("dataset pickled for each worker", type(error).__name__)
         arguments = target, self._pickled or self._common, own, results, self._up
