@@ -78,6 +78,30 @@ def test_types_that_cannot_be_unified_name_the_column_and_files(tmp_path, suffix
     assert read(tmp_path, ["y"])["y"].tolist() == [1, 2]
 
 
+@pytest.mark.parametrize("suffix", ["parquet", "arrow"])
+def test_extension_type_in_several_files(tmp_path, suffix):
+    class Unhashable(pa.ExtensionType):
+        __hash__ = None
+
+        def __init__(self):
+            super().__init__(pa.int64(), "tests.unhashable")
+
+        def __arrow_ext_serialize__(self):
+            return b""
+
+        @classmethod
+        def __arrow_ext_deserialize__(cls, storage_type, serialized):
+            return cls()
+
+    column = pa.ExtensionArray.from_storage(Unhashable(), pa.array([7]))
+    pa.register_extension_type(column.type)
+    try:
+        shards(tmp_path, suffix, *[pa.table({"x": column})] * 2)
+        assert read(tmp_path)["x"].tolist() == [7, 7]
+    finally:
+        pa.unregister_extension_type("tests.unhashable")
+
+
 def test_formats_may_be_mixed(tmp_path):
     suffixes = ["parquet", "csv", "arrow", "parquet"]
     paths = [write(pa.table({"x": [n]}), tmp_path / f"{n}.{s}") for n, s in enumerate(suffixes)]
@@ -154,10 +178,10 @@ def test_csv_column_is_typed_by_all_its_rows(tmp_path):
 @pytest.mark.parametrize(
     ("name", "data", "message"),
     [
-        ("t.csv", b"a;b\n1;2\n", "expected ',' between the columns, got ';'"),
+        ("t.csv", b"a;b\n1;2\n", "its columns are separated by ';'"),
         ("t.csv", b"a,b\ncaf\xe9,2\n", "column 'a' is not UTF-8"),
         ("t.csv", b"a,b\n1\n", "cannot be read as a CSV file.*Expected 2 columns"),
-        ("t.csv", b"a,a\n1,2\n", "2 columns have the name 'a'"),
+        ("t.csv", b"a,a\n1,2\n", "its first line repeats a name"),
         ("t.txt", b"a,b\n1,2\n", "t.txt is not a whole Parquet or Arrow file, nor named .csv"),
     ],
 )

@@ -87,24 +87,24 @@ def _files_at(place: str) -> list[str]:
 
 
 @contextlib.contextmanager
-def _blaming(cause: str) -> Iterator[None]:
+def _blaming(cause: str, advice: str = "") -> Iterator[None]:
     """Turns an error of pyarrow's into one of ours that starts with the cause."""
     try:
         yield
     except (pa.ArrowException, OSError, UnicodeError) as error:
         if isinstance(error, MemoryError):
             raise
-        raise ArgumentError(f"{cause}: {error}") from None
+        raise ArgumentError(f"{cause}: {error}\n{advice}".rstrip()) from None
 
 
 def _open_shard(path: str) -> _Shard:
     with open(path, "rb") as file:
         is_parquet = file.read(4) == b"PAR1"
     if not is_parquet and (suffix := _TEXT_SUFFIX.search(path)):
-        with _blaming(f"{path} cannot be read as a {suffix[1].upper()} file"):
-            table = _read_text(path, "," if suffix[1].lower() == "csv" else "\t")
+        table = _read_text(path, "," if suffix[1].lower() == "csv" else "\t")
         return _Shard(path, table.schema, len(table), table)
-    with _blaming(f"{path} is not a whole Parquet or Arrow file, nor named .csv or .tsv"):
+    advice = "To read only some of a folder's files, pass a pattern such as 'data/*.parquet'."
+    with _blaming(f"{path} is not a whole Parquet or Arrow file, nor named .csv or .tsv", advice):
         if is_parquet:
             (fragment,) = arrow_dataset.dataset(path, schema=pa.schema([])).get_fragments()
             return _Shard(path, fragment.physical_schema, fragment.metadata.num_rows)
@@ -114,13 +114,18 @@ def _open_shard(path: str) -> _Shard:
 
 def _read_text(path: str, delimiter: str) -> Any:
     """Reads a CSV file. One in another dialect is refused, since it would pass for other data."""
+    advice = (
+        f"Expected UTF-8 text with the column names in its first line and {delimiter!r} between "
+        "the columns. For any other, pass the result of pyarrow.csv.read_csv or pandas.read_csv."
+    )
     options = csv.ParseOptions(delimiter=delimiter, newlines_in_values=True)
-    table = csv.read_csv(path, parse_options=options)
-    advice = "Read it with pyarrow.csv.read_csv or pandas.read_csv, and pass the result."
-    if table.num_columns == 1 and (other := re.search(r"[,;\t|]", table.column_names[0])):
-        raise ArgumentError(
-            f"{path}: expected {delimiter!r} between the columns, got {other[0]!r}.\n{advice}"
-        )
+    with _blaming(f"{path} cannot be read as a CSV file", advice):
+        table = csv.read_csv(path, parse_options=options)
+        header = table.column_names
+    if len(header) == 1 and (other := re.search(r"[,;\t|]", header[0])):
+        raise ArgumentError(f"{path}: its columns are separated by {other[0]!r}.\n{advice}")
+    if len(set(header)) < len(header):
+        raise ArgumentError(f"{path}: its first line repeats a name: {header}.\n{advice}")
     for field in table.schema:
         if pa.types.is_binary(field.type):
             raise ArgumentError(f"{path}: column {field.name!r} is not UTF-8 text.\n{advice}")
@@ -129,7 +134,7 @@ def _read_text(path: str, delimiter: str) -> Any:
 
 def _partition_values(paths: list[str], root: str) -> dict[str, Any]:
     """Returns, for each hive partition key, an array with each file's value: int32 or text."""
-    folders = [os.path.dirname(path)[len(root) :].replace(os.sep, "/") + "/" for path in paths]
+    folders = [f"/{os.path.dirname(path)[len(root) :]}/".replace(os.sep, "/") for path in paths]
     keys = dict.fromkeys(unquote(k) for each in folders for k in re.findall("/([^/=]+)=", each))
     hive = arrow_dataset.HivePartitioning(pa.schema([(key, pa.string()) for key in keys]))
     rows = [arrow_dataset.get_partition_keys(hive.parse(folder)) for folder in folders]
@@ -142,20 +147,23 @@ def _partition_values(paths: list[str], root: str) -> dict[str, Any]:
 
 def _unify_types(shards: list[_Shard], chosen: list[str]) -> Any:
     """Returns a schema in which each chosen column has a type that holds every file's values."""
-    found: dict[str, dict[Any, str]] = {name: {} for name in chosen}  # with a file for each type
+    # Each distinct type, with a file that has it. An extension type may have no hash.
+    found: dict[str, list[tuple[Any, str]]] = {name: [] for name in chosen}
     for shard in shards:
-        present = [name for name in shard.schema.names if name in found]
-        names.positions_of(None, present)  # which refuses a name that two columns have
-        for name in present:
-            found[name].setdefault(shard.schema.field(name).type, shard.path)
+        present = [field for field in shard.schema if field.name in found]
+        names.positions_of(None, [field.name for field in present])  # which refuses a repeated name
+        for field in present:
+            if all(field.type != kind for kind, _ in found[field.name]):
+                found[field.name].append((field.type, shard.path))
     return pa.schema([(name, _common_type(name, kinds)) for name, kinds in found.items()])
 
 
-def _common_type(name: str, files_by_type: dict[Any, str]) -> Any:
-    if len(files_by_type) == 1:
-        return next(iter(files_by_type))
-    decoded = (kind.value_type if pa.types.is_dictionary(kind) else kind for kind in files_by_type)
-    listed = " and ".join(f"{kind} in {path}" for kind, path in files_by_type.items())
+def _common_type(name: str, types_and_files: list[tuple[Any, str]]) -> Any:
+    kinds = [kind for kind, _ in types_and_files]
+    if len(kinds) == 1:
+        return kinds[0]
+    decoded = (kind.value_type if pa.types.is_dictionary(kind) else kind for kind in kinds)
+    listed = " and ".join(f"{kind} in {path}" for kind, path in types_and_files)
     with _blaming(f"the files disagree on column {name!r}, which is {listed}"):
         schemas = [pa.schema([(name, kind)]) for kind in decoded]
         return pa.unify_schemas(schemas, promote_options="permissive").types[0]
