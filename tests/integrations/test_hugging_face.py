@@ -157,6 +157,15 @@ def test_dataset_on_disk_pickles_as_its_location(datasets, tmp_path):
         assert fetch(pickle.loads(pickled), [99_999])["x"].tolist() == [99_999]
 
 
+def test_saved_folder_gives_its_shards_and_not_its_caches(datasets, tmp_path):
+    grids = np.arange(12, dtype=np.float32).reshape(3, 2, 2)
+    features = datasets.Features(x=datasets.Array2D((2, 2), "float32"))
+    datasets.Dataset.from_dict({"x": grids}, features).save_to_disk(tmp_path, num_shards=2)
+    datasets.load_from_disk(tmp_path).map(lambda row: row)
+    assert list(tmp_path.glob("cache-*.arrow"))
+    assert_same(fastcollate.TableDataset(tmp_path)[:], {"x": torch.tensor(grids)})
+
+
 class Shifting:
     def prepare_decoder_input_ids_from_labels(self, labels):
         return labels.roll(1, 1)

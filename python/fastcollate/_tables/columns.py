@@ -181,8 +181,9 @@ def native_picker(chunks: Chunks, typing: Typing) -> Picker | None:
 
 
 def _leaf_type(kind: Any) -> Any:
+    """Returns the type of the single values inside any lists, tensors and encodings."""
     while hasattr(kind, "value_type"):
-        kind = kind.value_type
+        kind = kind.storage_type if isinstance(kind, pa.BaseExtensionType) else kind.value_type
     return kind
 
 

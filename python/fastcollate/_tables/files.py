@@ -75,6 +75,9 @@ def _files_at(place: str) -> list[str]:
     """Returns the files that one path, folder or pattern stands for, sorted by name."""
     if os.path.isfile(place):
         return [place]
+    if os.path.isfile(os.path.join(place, "state.json")):
+        # Hugging Face's save_to_disk wrote this folder. Its caches, beside the shards, repeat rows.
+        place = os.path.join(glob.escape(place), "data-*-of-*.arrow")
     if os.path.isdir(place):
         listed = arrow_dataset.dataset(place, schema=pa.schema([])).files  # which opens none
         files = [os.path.normpath(file) for file in listed]
