@@ -117,7 +117,7 @@ def test_samples_batches_and_copies(store, kind):
         assert len(pickled) < STEPS.nbytes + 1500
         for each in (dataset, copy.copy(dataset), pickle.loads(pickled)):
             assert_same(each[order], expected[order])
-        assert_same(default_collate([dataset[-1]]), expected[[-1]])
+        assert_same(dataset[-1], expected[-1])
 
 
 class Batches(torch.utils.data.Dataset):

@@ -182,6 +182,9 @@ _zip_archives: weakref.WeakValueDictionary[str, _ZipArchive] = weakref.WeakValue
 class ZarrArray(DiskArray):
     """A ``zarr.Array``. One call reads all the rows, so each chunk is decoded once."""
 
+    def __getitem__(self, index: Any) -> Any:
+        return np.asarray(self._opened()[index])[()]  # zarr gives a number as an array of rank 0
+
     def read(self, rows: Indices) -> NDArray[Any]:
         return np.asarray(self._opened().oindex[rows])
 
