@@ -120,6 +120,15 @@ def test_samples_batches_and_copies(store, kind):
         assert_same(dataset[-1], expected[-1])
 
 
+@pytest.mark.parametrize("kind", ["hdf5", "hdf5 compressed"])
+@pytest.mark.parametrize(("run", "gap"), [(1, 2), (9, 1), (9, 30)])
+def test_many_hdf5_rows_whether_scattered_or_in_runs(store, kind, run, gap):
+    numbers = np.arange(4000, dtype=">i4")
+    rows = np.flatnonzero(numbers % (run + gap) < run)[::-1].tolist()
+    dataset = ArrayDataset(store(kind, x=numbers)["x"])
+    assert_same(dataset[rows], [torch.tensor(rows, dtype=torch.int32)])
+
+
 class Batches(torch.utils.data.Dataset):
     """Gives whole batches of several datasets, so that one set of workers reads them all."""
 

@@ -22,6 +22,8 @@ from .._ipc import memmap
 
 _IN_MEMORY = "__array_interface__", "__dlpack__", "to_numpy"  # signs of an array that is in memory
 _DRIVERS_WITHOUT_POSITION = "sec2", "direct", "core"  # HDF5's that processes can share
+_ROWS_WORTH_A_SLICE = 8  # h5py takes about as long for one slice as for this many listed rows
+_MOST_LISTED_ROWS = 1000  # selecting a list of rows can take h5py quadratic time
 
 
 class DiskArray:
@@ -146,7 +148,12 @@ class Hdf5Array(DiskArray):
         return self._array
 
     def read(self, rows: Indices) -> NDArray[Any]:
-        return _read_slices(self._opened(), rows, self._chunk_rows)
+        array, runs = self._opened(), 1 + np.count_nonzero(np.diff(rows) > 1)
+        if len(rows) >= runs * _ROWS_WORTH_A_SLICE:
+            return _read_slices(array, rows, self._chunk_rows)
+        starts = range(0, len(rows), _MOST_LISTED_ROWS)
+        pieces = [np.asarray(array[rows[at : at + _MOST_LISTED_ROWS]]) for at in starts]
+        return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self._file.driver == "core":  # such a file is in memory, and may be nowhere else
