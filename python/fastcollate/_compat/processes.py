@@ -12,7 +12,6 @@ from typing import Any
 from . import attribute, private
 
 _FEATURE = "loading in worker processes"
-_proxied = private("multiprocessing.managers:BaseProxy._address_to_local", "tuning")
 _tracker = private("multiprocessing.resource_tracker:_resource_tracker", "tuning")
 
 if sys.platform == "win32":
@@ -41,7 +40,9 @@ def inherited_settings() -> dict[str, Any] | None:
 
 def manager_addresses() -> list[object]:
     """Returns the address of each manager for which this process has made a proxy."""
-    return list(_proxied or ())
+    if (managers := sys.modules.get("multiprocessing.managers")) is None:
+        return []  # importing it would register reducers
+    return list(getattr(managers.BaseProxy, "_address_to_local", ()))
 
 
 def resource_tracker_descriptor() -> int | None:
