@@ -8,7 +8,6 @@ import contextvars
 import ctypes
 import multiprocessing
 from collections.abc import Iterator
-from multiprocessing import sharedctypes, synchronize
 from multiprocessing.context import BaseContext
 from typing import Any
 
@@ -35,6 +34,8 @@ class Copies:
 
 
 def _copy(handle: Any) -> object:
+    from multiprocessing import sharedctypes, synchronize  # importing the first registers a reducer
+
     context = multiprocessing.get_context("spawn")
     if isinstance(handle, BaseContext):
         return handle
