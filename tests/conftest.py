@@ -1,8 +1,13 @@
 import gc
 import multiprocessing
+import os
 import signal
 import sys
 from collections import Counter
+
+# Torch's idle threads would spin on the cores that workers and our own threads need. OpenMP reads
+# this when torch is imported.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 import pytest
 import torch
