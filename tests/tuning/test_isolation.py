@@ -70,6 +70,14 @@ def test_worker_init_fn_gets_workers_only_if_it_opens_the_file_again(tmp_path, r
     assert reopens or source.num_workers == 0
 
 
+def test_file_offset_gets_no_workers_that_are_too_slow_to_try(monkeypatch):
+    monkeypatch.setattr(auto, "SECONDS", 0.5)
+    with open(__file__, "rb", buffering=0) as file:
+        dataset = Calling(lambda index: file.seek(1 + index % 99), length=10**9)
+        source = DataLoader(dataset, 8, num_workers="auto", worker_init_fn=lambda _: time.sleep(60))
+        assert source.num_workers == 0
+
+
 def test_shared_memory_and_logs_are_not_written_to(tmp_path):
     count, tensor = multiprocessing.Value("i", 0), torch.zeros(1).share_memory_()
     mapped = np.memmap(tmp_path / "mapped", np.uint8, "w+", shape=1 << 22)

@@ -61,5 +61,8 @@ def _search(config: LoaderConfig, least: int, untried: int, isolation: Isolation
     if search.failures and len(search.results()) == 1:
         return _given_up(least, f"workers failed with {next(iter(search.failures.values()))}")
     if search.out_of_time and len(search.results()) == 1 and epoch > _LONG_EPOCH:
+        if isolation.moved and not config.uses_threads:
+            cause = f"no trial could show that workers open {min(isolation.moved)} for themselves"
+            return _given_up(least, cause)
         return _given_up(untried, "workers are too slow to start for a trial, and yet worth it")
     return search.best().settings.workers
