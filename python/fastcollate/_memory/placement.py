@@ -14,25 +14,27 @@ from .._compat import tensors
 from . import fallbacks, pinning, settings
 
 _target = functools.cache(_core.Target)
+# The usual target. A cache is quickest with a single integer as its key.
+_keeping_target = functools.cache(functools.partial(_core.Target, keeps_channels_last=True))
 
 NO_SLABS = "torch's shared memory", "slabs cannot be shared on this system"
 
 
-class _Thread(threading.local):
-    collates_for_workers = False
-
-
-_thread = _Thread()
+# The threads that are inside `as_in_worker`. An empty set is quicker to ask than a thread-local.
+_as_workers: set[int] = set()
+if hasattr(os, "register_at_fork"):  # a child's new threads may get the identities of ours
+    os.register_at_fork(after_in_child=_as_workers.clear)
 
 
 @contextlib.contextmanager
 def as_in_worker() -> Iterator[None]:
     """Makes this thread's batches row-major, as those of torch's worker processes are."""
-    before, _thread.collates_for_workers = _thread.collates_for_workers, True
+    added = {threading.get_ident()} - _as_workers  # nothing, if such blocks are nested
+    _as_workers.update(added)
     try:
         yield
     finally:
-        _thread.collates_for_workers = before
+        _as_workers.difference_update(added)
 
 
 @functools.cache
@@ -68,7 +70,7 @@ def choose(
     if share.worker is not None:  # which never touches an accelerator
         allocate = None if can_use_slabs() else _allocate_in_torch_shared_memory
         return _target(threads, True, pin_memory, allocate)
-    keeps_channels_last = not _thread.collates_for_workers
+    keeps_channels_last = not (_as_workers and threading.get_ident() in _as_workers)
     if (loader_pins if pin_memory is None else pin_memory) and pinning.possible():
         return _target(threads, False, False, pinning.allocate, keeps_channels_last)
-    return _target(threads, False, False, None, keeps_channels_last)
+    return _keeping_target(threads) if keeps_channels_last else _target(threads)
