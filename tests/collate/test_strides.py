@@ -124,3 +124,11 @@ def test_rules_give_contiguous_batches(collate):
     assert_same(fetch(gathered, range(6), collate), [expected.contiguous()])
     for dataset in (Clips(), fastcollate.BatchDataset(Clips())):
         assert_same(fetch(dataset, range(6), collate), expected.contiguous())
+
+
+@pytest.mark.parametrize("offsets", [range(3), range(0, 4, 2), [2, 0], 0])
+def test_windows_have_the_strides_of_their_stacked_samples(offsets):
+    frames = torch.rand(9, 4, 5, 3).permute(0, 3, 1, 2)
+    for series in (frames, frames.numpy()):
+        dataset = fastcollate.WindowDataset(series, {"x": offsets})
+        assert_same(fetch(dataset, [3, 1]), fetch(dataset, [3, 1], default_collate))

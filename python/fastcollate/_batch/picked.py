@@ -128,6 +128,8 @@ class TypedColumn(NativeColumn):
     def stacked(self, target: _core.Target) -> torch.Tensor | None:
         if self.holds_lists:  # which `stack` transposes
             return None
+        if self.kind.rank > 3:  # the samples are contiguous copies, whatever the stored strides
+            target = target.with_channels_last(False)
         return self.stored().stack_unless_ragged(target, self.kind.dtype)
 
     def _is_even(self) -> bool:
