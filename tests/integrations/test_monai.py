@@ -102,3 +102,13 @@ def test_patches_that_differ_give_monais_hint(monai, samples):
     loader = monai.DataLoader([[samples[0], samples[1][:, 1:]]])
     with pytest.raises(RuntimeError, match="pad_list_data_collate"):
         list(fastcollate.optimize(loader))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_channels_last_volumes_have_monais_strides(monai, workers):
+    volumes = [monai.MetaTensor(each.permute(0, 3, 1, 2)) for each in torch.rand(4, 2, 4, 5, 3)]
+
+    def compare(ours, theirs):
+        assert_same(ours.as_tensor(), theirs.as_tensor())
+
+    assert_equivalent(monai.DataLoader(volumes, batch_size=2, num_workers=workers), compare)

@@ -59,3 +59,9 @@ def test_rules_reach_the_entries(make):
 def test_sparse_entries_are_left_to_tensordict(make):
     samples = [make({"x": (torch.eye(2) * i).to_sparse()}) for i in (1, 2)]
     assert_same(stack(samples)["x"].to_dense(), default_collate(samples)["x"].to_dense())
+
+
+@everywhere
+def test_channels_last_entries_have_tensordicts_strides(make, run):
+    samples = [make({"x": clip.permute(0, 3, 1, 2)}) for clip in torch.rand(3, 2, 4, 5, 3)]
+    assert_same(run(samples)["x"], run(samples, default_collate)["x"])
