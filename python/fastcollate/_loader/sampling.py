@@ -4,9 +4,11 @@ With small rows, making and reading those objects takes longer than the gather.
 """
 
 import functools
+import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.data import BatchSampler, RandomSampler, SequentialSampler
 
@@ -26,36 +28,50 @@ class _ArraySampler:
         return len(self._batches)
 
     def __iter__(self) -> Iterator[Any]:
-        sampler: Any = self._batches.sampler
-        size, count = self._batches.batch_size, len(sampler.data_source)
+        batches = self._batches
+        sampler: Any = batches.sampler
+        size, count = batches.batch_size, len(sampler.data_source)
         shuffles = type(sampler) is RandomSampler
         if not count or (shuffles and (sampler.replacement or sampler.num_samples != count)):
-            yield from self._batches
+            yield from batches
             return
         given = generator = sampler.generator if shuffles else None
         if shuffles and given is None:
             seed = int(torch.empty((), dtype=torch.int64).random_().item())
             generator = torch.Generator().manual_seed(seed)
         order = torch.randperm(count, generator=generator) if shuffles else torch.arange(count)
-        indices, whole = order.cpu().numpy().view(SampledIndices), count - count % size
-        for start in range(0, whole, size):
+        indices, start = order.cpu().numpy().view(SampledIndices), 0
+        drops_last = batches.drop_last
+        while start + size <= count:
             yield indices[start : start + size]
+            start += size
+            if not drops_last:  # Torch then reads the size again for each batch.
+                size = batches.batch_size
+                if type(size) is not int or size < 1:
+                    break
         if given is not None:
             torch.randperm(count, generator=given)  # torch draws another, of which it uses nothing
-        if whole < count and not self._batches.drop_last:
-            yield indices[whole:]
+        if not drops_last:
+            rest = iter(indices[start:].tolist())
+            while batch := list(itertools.islice(rest, batches.batch_size)):
+                yield np.array(batch, np.int64).view(SampledIndices)
 
 
 @functools.cache
-def _agrees_with_torch() -> bool:
+def _agrees_with_torch(drop_last: bool) -> bool:
+    """Compares the indices and the draws with torch's, while the batch size grows."""
+
     def drawn(wrap: Any, generator: torch.Generator | None) -> object:
         source = generator or torch.default_generator
-        batches = BatchSampler(RandomSampler(range(7), generator=generator), 3, False)
-        state = source.get_state()
+        batches = BatchSampler(RandomSampler(range(11), generator=generator), 2, drop_last)
+        state, found = source.get_state(), []
         try:
-            return [([*map(int, each)], source.get_state().tolist()) for each in wrap(batches)]
+            for each in wrap(batches):
+                found.append(([*map(int, each)], source.get_state().tolist()))
+                batches.batch_size += 1
         finally:
             source.set_state(state)
+        return found
 
     with modes.unwatched():
         generators = None, torch.Generator()
@@ -69,4 +85,5 @@ def as_arrays(sampler: Iterable[Any], dataset: object) -> Iterable[Any]:
     ours = as_ours(dataset)
     gathers = is_twin(dataset) or (ours is not None and (ours._gathered_arrays or ours._selector))
     usual = type(sampler.sampler) in (RandomSampler, SequentialSampler)
-    return _ArraySampler(sampler) if gathers and usual and _agrees_with_torch() else sampler
+    agrees = gathers and usual and _agrees_with_torch(sampler.drop_last)
+    return _ArraySampler(sampler) if agrees else sampler
