@@ -1,7 +1,5 @@
 """`DataLoader`."""
 
-import contextlib
-import copy
 import functools
 import inspect
 import math
@@ -14,15 +12,13 @@ import torch
 from torch.utils import data as torch_data
 
 from ._collate.api import stack
-from ._compat import fetching, loaders
+from ._compat import callers, loaders
 from ._eager import eager
 from ._errors import ArgumentError, ArgumentTypeError, integer_argument
 from ._loader.config import LoaderConfig, LoaderExtras
 from ._loader.iterator import Iterator, StartupStats
-from ._loader.resume import checking, random_states
-from ._loader.resume.order import nested, own_generators, states_of
-from ._loader.resume.progress import Progress
-from ._loader.resume.recorder import load_into
+from ._loader.resume import formats
+from ._loader.resume.checkpointer import Checkpointer
 from ._loader.sampling import as_arrays
 from ._memory import accelerator
 from ._tuning.auto import choose_worker_count
@@ -55,10 +51,6 @@ class DataLoader(torch_data.DataLoader[_Sample_co], LoaderExtras):
         device: The device to move each batch to. The copy to a CUDA device runs one batch ahead,
             on a side stream.
     """
-
-    _progress: Progress | None = None  # of the latest iterator
-    _loaded_state: dict[str, Any] | None = None  # for the next one
-    _read_early = False
 
     def __init__(
         self,
@@ -142,66 +134,63 @@ class DataLoader(torch_data.DataLoader[_Sample_co], LoaderExtras):
     def _startup_stats(self) -> StartupStats:
         return StartupStats()
 
+    @functools.cached_property
+    def _checkpointer(self) -> Checkpointer:
+        checkpointer = Checkpointer()
+        if (state := vars(self).pop("_loaded_state", None)) is not None:  # from a pickle
+            checkpointer.expect(self._config(), formats.unpack(state))
+        return checkpointer
+
+    def _config(self) -> LoaderConfig:
+        """Returns the arguments as they are now, without settling ``num_workers="auto"``."""
+        count = vars(self)["num_workers"]
+        return LoaderConfig.of(self, num_workers=0 if count == "auto" else count)
+
     @eager
     def __iter__(self) -> Any:
-        # Where it cannot count the batches, Lightning takes each one a step early.
-        self._read_early = fetching.called_by_lightning() and self._length() is None
         if not (self.persistent_workers and self.num_workers):
             return self._get_iterator()
-        if not (
-            isinstance(self._iterator, Iterator)
+        if (
+            not self._checkpointer.will_resume()
+            and isinstance(self._iterator, Iterator)
             and self._iterator.restart(loaders.reported_length(self))
         ):
+            self._follow(self._iterator)
+        else:
             self._iterator = None
             self._iterator = self._get_iterator()
         return self._iterator
 
     def _get_iterator(self) -> Any:
         config = LoaderConfig.of(self, num_workers=self.num_workers)
-        progress, quicker = config.progress(), config.index_sampler
+        quicker = config.index_sampler
         if not config.split_batches:
             quicker = as_arrays(quicker, config.dataset)
-        config = config.replace(
-            index_sampler=progress.follow(config.index_sampler, quicker, config.generator)
-        )
-        if (state := self._loaded_state) is not None:
-            progress.resume(state, self._is_own_rank(state), config.persistent_workers)
-        self._progress, self._loaded_state = progress, None
-        progress.lags = self._read_early
-        if (
-            not (config.num_workers or config.is_iterable or progress.lags)
-            and config.device is None
-        ):
-            return iter(
-                config.replace(generator=progress.seed_generator(config.generator)).torch_loader()
-            )
+        progress, sampler = self._checkpointer.begin(config, quicker)
         self._warn_of_startup()
-        config, length = config.replace(prefetch_factor=config.depth), loaders.reported_length(self)
-        return Iterator(config, self._startup_stats, length, progress)
+        config = config.replace(index_sampler=sampler, prefetch_factor=config.depth)
+        iterator = Iterator(config, self._startup_stats, loaders.reported_length(self), progress)
+        self._follow(iterator)
+        return iterator
+
+    def _follow(self, iterator: Iterator) -> None:
+        length = callers.lightnings_epoch_length(self)
+        iterator.lags = length == math.inf
+        self._checkpointer.follow(iterator.loop, iterator.progress, length)
 
     def state_dict(self) -> dict[str, Any]:
-        """Returns the place after the last batch that the latest iterator returned.
+        """Returns the place after the last batch that your loop has received.
 
-        The state is small. It loads under ``torch.load``'s default safety, provided that the
-        dataset's and the sampler's own states do.
+        The state is small, and always has the same keys. It loads under ``torch.load``'s default
+        safety, provided that the dataset's and the sampler's own states do.
         """
-        if self._loaded_state is not None:
-            return copy.deepcopy(self._loaded_state)
-        batches = None
-        if fetching.called_by_lightning():  # which counts the batches, and never asks past the last
-            batches = min(self._length() or math.inf, fetching.lightnings_batches())
-        if self._progress is not None:
-            state = self._progress.state(batches)
-        else:
-            random = random_states.capture(self._generators())
-            state = {"finished": True, "random": random, "readers": []}
-            state["samplers"] = {"states": states_of(nested(loaders.index_sampler(self)))}
-        return checking.describe(self) | {"workers": vars(self)["num_workers"]} | state
+        return self._checkpointer.save(self._config(), vars(self)["num_workers"])
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Makes the next loop go on from a saved place, or start a new epoch if that one had ended.
 
-        It also restores the global generators of torch, Python and NumPy.
+        It also restores the global random number generators of torch, Python and NumPy, and those
+        that the dataset, the sampler and the collate function hold.
 
         Args:
             state: What `state_dict` returned.
@@ -210,37 +199,21 @@ class DataLoader(torch_data.DataLoader[_Sample_co], LoaderExtras):
             CollateError: If the state is from a newer version, or a loader with other batches.
         """
         if isinstance(state, Mapping) and not state:
-            self._loaded_state = self._progress = self._iterator = None
-            return
-        checking.check_format(state)
-        count = state["workers"] if vars(self)["num_workers"] == "auto" else self.num_workers
-        # Between epochs, Lightning has always let a run resume with other batches.
-        if not (state["finished"] and fetching.called_by_lightning()):
-            in_processes = self.worker_method != "thread" and count != "auto"
-            checking.check_fit(state, self, max(count, 1) if in_processes else 1)
-        if count != "auto":
-            self._settle(count)
-        self._loaded_state = state = copy.deepcopy(dict(state))
-        self._progress = self._iterator = None
-        if state["finished"] and self._is_own_rank(state):
-            random_states.restore(state["random"], self._generators())
-            for position, sampler in enumerate(nested(loaders.index_sampler(self))):
-                load_into(sampler, (state["samplers"] or {}).get("states", ()), position)
-
-    def _length(self) -> int | None:
-        with contextlib.suppress(TypeError, NotImplementedError):
-            return len(self)
-        return None
-
-    def _generators(self) -> dict[str, Any]:
-        return random_states.GLOBAL | own_generators(loaders.index_sampler(self), self.generator)
-
-    def _is_own_rank(self, state: Mapping[str, Any]) -> bool:
-        """Lightning gives every rank the state of the first."""
-        return bool(state["rank"] == checking.describe(self)["rank"])
+            self._checkpointer.clear()
+        else:
+            saved, config = formats.unpack(state), self._config()
+            takes_count = vars(self)["num_workers"] == "auto" and saved["workers"] != "auto"
+            if takes_count:
+                config = config.replace(num_workers=saved["workers"])
+            self._checkpointer.load(config, saved)
+            if takes_count:
+                self._settle(saved["workers"])
+        self._iterator = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_progress"}
+        waiting = self._checkpointer.waiting_state()
+        state = {name: value for name, value in vars(self).items() if name != "_checkpointer"}
+        return state | {"_loaded_state": waiting and formats.pack(waiting)}
 
     def check_worker_number_rationality(self) -> None:
         """Threads that wait on I/O should outnumber the CPUs."""

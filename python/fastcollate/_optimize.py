@@ -87,6 +87,8 @@ def _rebuilt(loader: torch_data.DataLoader[Any], dataset: Any, collate_fn: Any) 
     added = {name: value for name, value in given.items() if name not in vars(result)}
     vars(result).update({name: value for name, value in added.items() if name[0] != "_"})
     vars(result)["batch_sampler"] = batches
+    if isinstance(loader, DataLoader):
+        loader._checkpointer.share_loaded_state(result._checkpointer)
     return result
 
 

@@ -3,7 +3,6 @@
 import multiprocessing
 import os
 import queue
-import random
 import re
 import signal
 import threading
@@ -24,7 +23,6 @@ from fastcollate._compat import (
     attribute,
     collation,
     fetching,
-    generator_bytes,
     libraries,
     loaders,
     modes,
@@ -41,43 +39,6 @@ def test_private_names_are_used_nowhere_else():
     for path in package.rglob("*.py"):
         code = re.sub(r'"[^"\n]*"', "", path.read_text("utf-8"))
         assert path.parent.name == "_compat" or not pattern.search(code), path
-
-
-@pytest.mark.parametrize(
-    ("module", "draws"),
-    [
-        (random, [random.random, lambda: random.gauss(0, 1), lambda: random.seed(5)]),
-        (np.random, [np.random.rand, np.random.randn, lambda: np.random.seed(5)]),
-    ],
-)
-def test_fingerprint_changes_with_every_draw_and_only_then(module, draws):
-    uniform, normal, seed = draws
-    for draw in (uniform, normal, normal, normal, seed):
-        before = generator_bytes.fingerprint(module)
-        assert before is not None
-        assert generator_bytes.fingerprint(module) == before
-        draw()
-        assert generator_bytes.fingerprint(module) != before
-
-
-@pytest.mark.parametrize(
-    ("module", "kind"), [(random, random.Random), (np.random, np.random.RandomState)]
-)
-def test_fingerprint_follows_the_generator_whose_state_is_saved(module, kind, monkeypatch):
-    draw = module.random
-    monkeypatch.setattr(module, "random", kind(0).random)
-    before = generator_bytes.fingerprint(module)
-    draw()
-    assert generator_bytes.fingerprint(module) != before
-
-
-def test_numpys_other_bit_generators_have_no_fingerprint():
-    original = np.random.get_bit_generator()
-    np.random.set_bit_generator(np.random.PCG64(0))
-    try:
-        assert generator_bytes.fingerprint(np.random) is None
-    finally:
-        np.random.set_bit_generator(original)
 
 
 class Functions(TorchFunctionMode):
@@ -387,3 +348,13 @@ def test_any_one_name_may_be_missing():
         print("all")
     """)
     assert printed == "all"
+
+
+def test_torchs_iterator_loads_a_batch_without_its_next():
+    iterator = iter(stock.DataLoader(range(3), 2))
+    assert isinstance(iterator, loaders.BaseIterator)
+    assert loaders.BaseIterator is not object
+    load = loaders.batch_loader_of(iterator)
+    assert (load().tolist(), load().tolist()) == ([0, 1], [2])
+    with pytest.raises(StopIteration):
+        load()

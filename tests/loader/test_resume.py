@@ -1,6 +1,5 @@
 """A resumed loader against an unbroken run of the same."""
 
-import io
 import itertools
 import pickle
 import random
@@ -13,48 +12,9 @@ from torch.utils import data as stock
 
 import fastcollate
 from fastcollate import CollateError, DataLoader
-from fastcollate._loader.resume import recorder
+from fastcollate._loader.resume import objects
+from resuming import PERSISTENT, check, run, seed, stored
 from support import MODES, assert_same, modes
-
-PERSISTENT = {"num_workers": 2, "persistent_workers": True}
-
-
-def seed(number):
-    random.seed(number), np.random.seed(number), torch.manual_seed(number)
-
-
-def stored(state):
-    torch.save(state, file := io.BytesIO())
-    file.seek(0)
-    return torch.load(file, weights_only=True)
-
-
-def run(loader, epochs):
-    """With a draw for each step, as dropout would make."""
-    for _ in range(epochs):
-        for batch in loader:
-            yield batch, torch.rand(1)
-
-
-def check(make, stops, epochs=2):
-    """Each stop is a count of batches. One run is resumed at each in turn."""
-    seed(0)
-    whole = list(run(make(), epochs))
-    seed(0)
-    loader, got, epoch = make(), [], 0
-    while epoch < epochs:
-        for batch in loader:
-            got.append((batch, torch.rand(1)))
-            if len(got) in stops:
-                state = stored(loader.state_dict())
-                seed(len(got))
-                loader = make()
-                loader.load_state_dict(state)
-                break
-        else:
-            epoch += 1
-    assert_same(got, whole)
-    assert len(whole) >= max(stops)
 
 
 class Augmented(stock.Dataset):
@@ -77,7 +37,7 @@ def test_editing_a_state_changes_no_later_one():
     batches = iter(loader)
     next(batches)
     expected = stored(loader.state_dict())
-    loader.state_dict()["random"]["numpy"]["state"]["pos"] = -1
+    loader.state_dict()["rank 0"][0]["random"]["numpy"]["state"]["pos"] = -1
     assert loader.state_dict() == expected
 
 
@@ -203,7 +163,8 @@ def test_distributed_sampler_gets_its_epoch_back_on_any_rank(mode, rank):
     first, unbroken, resumed = make(0), make(rank), make(rank)
     for each in (first, unbroken):
         each.sampler.set_epoch(3)
-    next(iter(first))
+    batches = iter(first)
+    next(batches)
     resumed.load_state_dict(first.state_dict())
     assert_same(list(resumed), list(unbroken)[1:])
 
@@ -238,7 +199,7 @@ class Drawing(stock.Sampler):
 @pytest.fixture(params=["every batch", "seldom"])
 def snapshots(request, monkeypatch):
     if request.param == "seldom":
-        monkeypatch.setattr(recorder.Budget, "_FREE_SECONDS", 0)
+        monkeypatch.setattr(objects.Budget, "FREE_SNAPSHOTS", 0)
 
 
 @modes("inline", "processes")
@@ -266,7 +227,8 @@ def test_sampler_that_cannot_be_repeated_is_named():
             return iter(random.SystemRandom().sample(range(999), 999))
 
     loader = DataLoader(range(999), 9, sampler=Unrepeatable())
-    next(iter(loader))
+    batches = iter(loader)
+    next(batches)
     loader.load_state_dict(loader.state_dict())
     with pytest.warns(UserWarning, match="Unrepeatable does not repeat its order"):
         assert len(list(loader)) == 110
@@ -384,7 +346,8 @@ def test_auto_takes_the_count_that_was_saved():
 
 def test_state_is_small_and_loading_it_twice_gives_the_same():
     loader = DataLoader(range(1_000_000), 8, True, num_workers=2)
-    next(iter(loader))
+    batches = iter(loader)
+    next(batches)
     state, firsts = loader.state_dict(), []
     assert len(pickle.dumps(state)) < 30_000
     for _ in range(2):
@@ -407,7 +370,7 @@ def test_broken_state_dict_of_a_dataset_fails_only_the_loaders(monkeypatch):
         (DataLoader(range(23), 4), {}, "length was 22, and is 23"),
         (DataLoader(range(22), 5), {}, "batch size was 4, and is 5"),
         (DataLoader(Stream(), 4), {}, "iterable"),
-        (DataLoader(range(22), 4), {"version": 2}, "format version 2"),
+        (DataLoader(range(22), 4), {"version": 3}, "format version 3"),
         (DataLoader(range(22), 4), {"version": None}, "expected the state of"),
     ],
 )
@@ -418,7 +381,8 @@ def test_state_that_does_not_fit_is_refused(other, change, message):
 
 def test_stream_needs_its_worker_count():
     loader = DataLoader(Stream(), 3, num_workers=2)
-    next(iter(loader))
+    batches = iter(loader)
+    next(batches)
     with pytest.raises(CollateError, match="keep num_workers"):
         DataLoader(Stream(), 3).load_state_dict(loader.state_dict())
 
@@ -459,7 +423,8 @@ def test_stream_that_starts_after_the_loop_has_drawn():
     (resumed := DataLoader(loader.dataset, 2)).load_state_dict(stored(loader.state_dict()))
     assert_same(list(resumed), list(batches))
     threaded = DataLoader(loader.dataset, 2, **MODES["threads"])
-    next(iter(loader))
+    batches = iter(loader)
+    next(batches)
     threaded.load_state_dict(loader.state_dict())
     with pytest.raises(CollateError, match="keep them as they were"):
         iter(threaded)
@@ -536,5 +501,6 @@ class Embedded(torch.nn.Embedding):
 
 
 def test_weights_of_a_dataset_that_is_a_module_are_not_its_state():
-    next(iter(loader := DataLoader(Embedded(4, 100_000), num_workers=1)))
+    batches = iter(loader := DataLoader(Embedded(4, 100_000), num_workers=1))
+    next(batches)
     assert len(pickle.dumps(loader.state_dict())) < 100_000

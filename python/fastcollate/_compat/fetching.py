@@ -1,7 +1,6 @@
 """Torch's fetchers, which turn a sampler's indices into a batch, and their frames."""
 
 import functools
-import math
 import threading
 from collections.abc import Callable
 from types import FrameType
@@ -9,7 +8,6 @@ from typing import Any, Protocol
 
 from torch.utils.data import IterableDataset, Subset
 
-from .. import _eager
 from . import private
 
 _MODULE, _FEATURE = "torch.utils.data._utils.fetch", "loading with workers"
@@ -65,23 +63,6 @@ def stream_of(fetcher: Any) -> Any:
 
 def has_ended(fetcher: Any) -> bool:
     return bool(getattr(fetcher, "ended", False))
-
-
-def called_by_lightning() -> bool:
-    """For a method of the loader: whether Lightning's trainer has called it."""
-    frame = _frame(1).f_back if _frame else None
-    while frame and frame.f_globals.get("__name__") == _eager.__name__:
-        frame = frame.f_back
-    module = str(frame.f_globals.get("__name__")) if frame else ""
-    return "lightning" in module and module.endswith(".combined_loader")
-
-
-def lightnings_batches() -> float:
-    """While the trainer saves a checkpoint: how many batches it takes from an epoch."""
-    frame = _frame(1)
-    while frame and not frame.f_globals.get("__name__", "").endswith(".loops.fit_loop"):
-        frame = frame.f_back
-    return getattr(frame.f_locals.get("self"), "max_batches", math.inf) if frame else math.inf
 
 
 def _iterator_pins(fetch: FrameType) -> bool:

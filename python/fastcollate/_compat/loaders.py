@@ -1,6 +1,6 @@
 """The private state of torch's ``DataLoader``, and helpers of its iterators."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch.utils.data import DataLoader, Dataset, IterableDataset
@@ -14,6 +14,10 @@ _NO_DATA = Dataset[Any]()
 ExceptionWrapper = private("torch._utils:ExceptionWrapper", "loading in other processes")
 pin_batch = private("torch.utils.data._utils.pin_memory:pin_memory", "pin_memory=True")
 _DatasetKind = private("torch.utils.data:_DatasetKind", "fastcollate.DataLoader")
+# Lightning looks for this class, so as to leave iterators out of its pickles.
+BaseIterator: Any = (
+    private("torch.utils.data.dataloader:_BaseDataLoaderIter", "Lightning") or object
+)
 
 
 def index_sampler(loader: DataLoader[Any]) -> Iterable[Any]:
@@ -30,6 +34,12 @@ def reported_length(loader: DataLoader[Any]) -> int | None:
 def fetcher_of(iterator: object) -> Any:
     """That of torch's iterator without workers."""
     return attribute(iterator, "_dataset_fetcher", "loading a stream")
+
+
+def batch_loader_of(iterator: object) -> Callable[[], Any]:
+    """Returns the ``next`` of torch's iterator without workers, less its call to the profiler."""
+    load: Callable[[], Any] = attribute(iterator, "_next_data", "fastcollate.DataLoader")
+    return load
 
 
 def stock_loader(

@@ -1,6 +1,5 @@
-"""Whole batches: each is fetched by one process or thread, or by the consumer itself."""
+"""Whole batches: each is fetched by one process or thread."""
 
-import functools
 import itertools
 from collections import Counter
 from collections.abc import Iterator
@@ -8,145 +7,16 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import IterableDataset
 
 from .. import _tree
-from .._compat import tensors, thread_generators
-from .._compat.fetching import Fetcher, has_ended, make_fetcher, stream_of
-from .._compat.loaders import fetcher_of, pin_batch
-from .._compat.thread_generators import Seeded
+from .._compat import tensors
+from .._compat.loaders import pin_batch
 from .._memory import pinning, settings
 from .config import LoaderConfig
-from .resume import random_states
+from .fetching import FetchFromMap, FetchFromStream
 from .resume.progress import Progress
 from .scheduler import Scheduler
 from .source import END, Failure
-from .workers.threads import stop_if_cancelled
-
-
-class _Ended(IterableDataset[Any]):
-    def __iter__(self) -> Iterator[Any]:
-        return iter(())
-
-
-class InlineSource:
-    """A `Source` with no workers. It lasts for one epoch."""
-
-    def __init__(self, config: LoaderConfig, progress: Progress) -> None:
-        seeding = progress.seed_generator(config.generator)
-        if config.generator or not config.is_iterable:  # a stream's replay repeats the global draw
-            config = config.replace(generator=seeding)
-        self._progress = progress
-        self._recorder = recorder = progress.recorder(True) if config.is_iterable else None
-        if recorder is not None:
-            recorder.begin()
-            config = config.replace(dataset=_Ended()) if recorder.ended else config
-        self._batches: Iterator[Any] = iter(config.torch_loader())
-        if recorder is not None:
-            self._fetcher = fetcher_of(self._batches)
-            recorder.opened(
-                stream_of(self._fetcher), self._batches.__next__, progress.resumed_random
-            )
-            random_states.restore(progress.resumed_random)
-            progress.live = recorder.snapshot
-
-    def take(self) -> Any:
-        if self._recorder is not None and not self._recorder.reads:
-            self._recorder.note_first_read()
-        try:
-            batch = next(self._batches, END)
-        except Exception as error:
-            batch = Failure(error)
-        if (recorder := self._recorder) is not None:
-            recorder.ended = batch is END or has_ended(self._fetcher)
-            if batch is not END:
-                self._progress.count += 1
-                self._progress.readers[0].taken = recorder.reads = recorder.reads + 1
-        try:
-            return batch
-        finally:
-            del batch  # an error's traceback holds this frame
-
-    def restart(self) -> None:
-        raise NotImplementedError
-
-    def alive(self) -> bool:
-        return False
-
-    def close(self, *, abruptly: bool = False) -> None:
-        if self._recorder is not None:  # before the stream is dropped, which may change its state
-            self._progress.readers[0].note(self._recorder.snapshot())
-        self._progress.live = self._recorder = self._fetcher = None
-        self._batches = iter(())
-
-
-class _Cancellable(list[Any]):
-    def __iter__(self) -> Iterator[Any]:
-        for index in super().__iter__():
-            stop_if_cancelled()
-            yield index
-
-
-class _FetchBatch:
-    """A worker's job. Gives `END` for each task from the end of an iterable to the next epoch."""
-
-    def __init__(self, config: LoaderConfig, pins: bool, progress: Progress) -> None:
-        self._progress = progress if config.uses_threads else None  # for the batches' seeds
-        records = config.is_iterable or not config.uses_threads or config.num_workers == 1
-        self._recorder = progress.recorder(not config.uses_threads) if records else None
-        self._arguments = config.dataset, config.batched, config.collate_fn, config.drop_last
-        self._is_iterable, threads = config.is_iterable, config.uses_threads
-        self._pin_memory = pins  # as on torch's iterators, where our collate functions look for it
-        by_sample = config.batched and not getattr(config.dataset, "__getitems__", None)
-        self._cancellable = threads and by_sample
-        self._current: tuple[int, Fetcher | None] = -1, None  # an epoch, and its fetcher until END
-
-    def __call__(self, task: tuple[int, int, Any, pinning.Stock | None]) -> Any:
-        epoch, number, indices, stock = task
-        if stock is not None:
-            pinning.use_stock(stock)
-        if self._current[0] != epoch:
-            self._begin(epoch, indices)
-        batch = self.fetch_batch(number, indices)
-        return self._recorder.mark(batch) if self._recorder else batch
-
-    def _seed(self, number: int) -> None:
-        if self._progress is not None:
-            thread_generators.use(Seeded(functools.partial(self._progress.seed, number)))
-
-    def _begin(self, epoch: int, indices: Any) -> None:
-        recorder = self._recorder
-        if recorder is not None:
-            recorder.begin()
-            self._seed(-1)
-        fetcher = None if recorder and recorder.ended else make_fetcher(*self._arguments)
-        self._current = epoch, fetcher
-        if recorder and fetcher and self._is_iterable:
-
-            def read_again() -> None:
-                self._seed(recorder.reads)
-                fetcher.fetch(indices)
-
-            shared = self._progress.resumed_random if self._progress else None
-            recorder.opened(stream_of(fetcher), read_again, shared)
-
-    def fetch_batch(self, number: int, indices: Any) -> Any:
-        epoch, fetcher = self._current
-        if fetcher is None:
-            return END
-        self._seed(number)
-        stream = self._recorder if self._is_iterable else None
-        try:
-            return fetcher.fetch(_Cancellable(indices) if self._cancellable else indices)
-        except StopIteration:
-            if stream is None:
-                raise
-            self._current = epoch, None
-            return END
-        finally:
-            if stream is not None:
-                stream.reads += 1
-                stream.ended = self._current[1] is None or has_ended(fetcher)
 
 
 class _ThreadPinning:
@@ -206,7 +76,9 @@ class BatchScheduler(Scheduler):
             config = config.replace(num_workers=1, prefetch_factor=depth, in_order=True)
         pins = config.uses_threads and config.pin_memory and pinning.possible()
         self._pinning = _ThreadPinning(pins) if config.uses_threads else None
-        super().__init__(_FetchBatch(config, pins, progress), config, progress)
+        job = (FetchFromStream if config.is_iterable else FetchFromMap)(config, pins, progress)
+        self._readers = progress.readers if job.recorder else None
+        super().__init__(job, config, progress)
 
     def _begin(self, indices: Iterator[Any]) -> None:
         workers = range(self.config.num_workers)
@@ -238,6 +110,8 @@ class BatchScheduler(Scheduler):
             worker = min(loads, key=loads.__getitem__)
         self._pending[number := next(self._numbers)] = worker
         loads[worker] += 1
+        if self._readers:
+            self._readers[worker].sent.append(indices)
         stock = self._pinning.stock_for(number) if self._pinning else None
         self._send(worker, number, (self._epoch, self.progress.number(number), indices, stock))
 
@@ -254,7 +128,8 @@ class BatchScheduler(Scheduler):
         while self._pending:
             number, batch = self._wait()
             worker = self._pending.pop(number)
-            batch = self.progress.unmarked(worker, batch)
+            if self._readers:
+                batch = self._readers[worker].receive(batch)
             if self._pinning:
                 batch = self._pinning.finish(number, batch)
             if batch is END:

@@ -16,11 +16,12 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from .. import _core
+from .._compat.fetching import Fetcher, make_fetcher
 from .._compat.loaders import pin_batch
 from .._ipc import sample_pickler
 from .config import LoaderConfig
 from .resume.progress import Progress
-from .resume.recorder import Marked, Recorder, Snapshot
+from .resume.readers import Marked, Snapshot
 from .scheduler import Scheduler
 from .source import END, Failure
 from .workers import errors, launcher
@@ -36,7 +37,7 @@ class _TaskEnd(NamedTuple):
     items: int
     backlog: int  # indices that the worker has yet to load
     ended: bool  # its iterable has
-    snapshot: Snapshot | None  # from then
+    snapshots: list[Snapshot]  # from then
 
 
 class _Chunk:
@@ -51,7 +52,7 @@ class _Chunk:
 
 def _unpack(packed: Any) -> Any:
     if type(packed) is Marked:
-        return Marked(_unpack(packed.result), packed.snapshot)
+        return Marked(_unpack(packed.result), packed.snapshots)
     return packed if type(packed) is Failure else sample_pickler.unpack(packed)
 
 
@@ -68,64 +69,105 @@ class _Outbox:
 
 
 class _Produce:
-    def __init__(self, config: LoaderConfig, recorder: Recorder) -> None:
-        self._recorder = recorder
+    """A worker's job: loads and packs items until a chunk is full."""
+
+    def __init__(self, config: LoaderConfig) -> None:
         self._dataset: Any = config.dataset
         self._convert: Callable[[Any], Any] = config.collate_fn
-        self._is_iterable = config.is_iterable
         self._epoch = -1
+
+    def _begin(self) -> None:
+        raise NotImplementedError
+
+    def _next(self) -> tuple[object, int] | None:
+        """Returns the next item, packed, and the bytes that it takes. None if there is no more."""
+        raise NotImplementedError
+
+    def _end(self, count: int) -> _TaskEnd:
+        raise NotImplementedError
 
     def __call__(self, task: tuple[tuple[int, int], list[Any]]) -> _Outbox:
         key, indices = task
         if key[0] != self._epoch:
-            self._recorder.begin()
-            self._stream = self._open() if self._is_iterable else None
             self._backlog: deque[Any] = deque()
-            self._packer = sample_pickler.Packer(_core.SMALL_BYTES, spares_batches=True)
-            self._epoch, self._ended = key[0], False
+            self._pack = sample_pickler.Packer(_core.SMALL_BYTES, spares_batches=True).pack
+            self._begin()
+            self._epoch = key[0]
         self._backlog.extend(indices)
-        outbox = _Outbox(deque())
-        count = self._fill(outbox, key)
-        self._recorder.ended = self._ended
-        last = self._recorder.snapshot() if self._ended else None
-        return _Outbox(outbox.items, _TaskEnd(count, len(self._backlog), self._ended, last))
-
-    def _open(self) -> Iterator[Any]:
-        stream = iter(()) if self._recorder.ended else iter(self._dataset)
-        self._recorder.opened(stream, lambda: self._convert(next(stream)))
-        return stream
-
-    def _fill(self, outbox: _Outbox, key: tuple[int, int]) -> int:
-        stream, backlog, pack, convert = (
-            self._stream,
-            self._backlog,
-            self._packer.pack,
-            self._convert,
-        )
+        outbox, produce = _Outbox(deque()), self._next
         count, room, deadline = 0, MOST_BYTES, time.monotonic() + MOST_SECONDS
-        recorder = self._recorder if self._recorder.marks_each_item else None
-        packed: object
-        while backlog or (stream is not None and not self._ended):
-            if count and not outbox.posted:
+        while count < MOST_ITEMS and room > 0 and (not count or time.monotonic() < deadline):
+            if count and not outbox.posted and self._has_more():
                 outbox.posted = True
                 launcher.post(key, outbox)
-            try:
-                item = self._dataset[backlog.popleft()] if stream is None else next(stream)
-                packed, weight = pack(convert(item))
-                room -= weight
-            except Exception as error:
-                if stream is not None and isinstance(error, StopIteration):
-                    self._ended = True
-                    break
-                packed, room = errors.from_error(error), 0
-            if recorder:
-                recorder.reads += 1
-                packed = recorder.mark(packed)
-            outbox.items.append(packed)
-            count += 1
-            if count == MOST_ITEMS or room <= 0 or time.monotonic() > deadline:
+            if (produced := produce()) is None:
                 break
-        return count
+            outbox.items.append(produced[0])
+            count, room = count + 1, room - produced[1]
+        return _Outbox(outbox.items, self._end(count))
+
+    def _has_more(self) -> bool:
+        return True
+
+
+class _FromMap(_Produce):
+    def __init__(self, config: LoaderConfig, progress: Progress) -> None:
+        super().__init__(config)
+        self.recorder = progress.map_recorder()
+
+    def _begin(self) -> None:
+        self.recorder.begin(lambda index: self._convert(self._dataset[index]))
+
+    def _has_more(self) -> bool:
+        return bool(self._backlog)
+
+    def _next(self) -> tuple[object, int] | None:
+        if not self._backlog:
+            return None
+        index = self._backlog.popleft()
+        packed: object
+        try:
+            packed, size = self._pack(self._convert(self._dataset[index]))
+        except Exception as error:
+            packed, size = errors.from_error(error), MOST_BYTES
+        return self.recorder.mark(packed, index), size
+
+    def _end(self, count: int) -> _TaskEnd:
+        return _TaskEnd(count, len(self._backlog), False, [])
+
+
+class _FromStream(_Produce):
+    def __init__(self, config: LoaderConfig, progress: Progress) -> None:
+        super().__init__(config)
+        self.recorder = progress.stream_recorder()
+
+    def _begin(self) -> None:
+        self._is_idle = False
+        self.recorder.open(self._open)
+
+    def _open(self) -> tuple[Fetcher, Callable[[int, object], Any]]:
+        fetcher = make_fetcher(self._dataset, False, self._convert, False)
+        return fetcher, lambda number, indices: fetcher.fetch(None)
+
+    def _next(self) -> tuple[object, int] | None:
+        recorder = self.recorder
+        packed: object
+        try:
+            if self._is_idle:  # For tiny items, each call counts.
+                return self._pack(self._convert(next(recorder.stream)))
+            packed, size = self._pack(recorder.read())
+        except StopIteration:
+            recorder.ended, self._is_idle = True, False
+            return None
+        except Exception as error:
+            packed, size = errors.from_error(error), MOST_BYTES
+        marked = recorder.mark(packed)
+        self._is_idle = recorder.is_idle
+        return marked, size
+
+    def _end(self, count: int) -> _TaskEnd:
+        ended = self.recorder.ended
+        return _TaskEnd(count, 0, ended, self.recorder.news() if ended else [])
 
 
 class _WorkerState:
@@ -144,7 +186,8 @@ class ChunkScheduler(Scheduler):
         self._states: list[_WorkerState] = []
         self._turns: deque[_WorkerState] = deque()
         self._is_iterable = config.is_iterable
-        super().__init__(_Produce(config, progress.recorder(True)), config, progress)
+        job = (_FromStream if config.is_iterable else _FromMap)(config, progress)
+        super().__init__(job, config, progress)
 
     def _begin(self, indices: Iterator[Any]) -> None:
         self._indices: Iterator[Any] | None = None if self._is_iterable else indices
@@ -173,14 +216,14 @@ class ChunkScheduler(Scheduler):
             self._deal(state)
         if self._is_iterable or state.numbers:
             indices = [state.dealt.popleft() for _ in range(min(count, len(state.dealt)))]
+            self.progress.readers[state.worker].sent += indices
             self._send(state.worker, state.worker, ((self._epoch, state.worker), indices))
 
     def _settle(self, state: _WorkerState) -> None:
         """Sends a new task for each one whose items have all been consumed."""
         while state.arrived and type(state.arrived[0]) is _TaskEnd:
-            items, backlog, ended, snapshot = state.arrived.popleft()
-            if snapshot is not None:
-                self.progress.readers[state.worker].note(snapshot)
+            items, backlog, ended, snapshots = state.arrived.popleft()
+            self.progress.readers[state.worker].note(snapshots)
             state.ended = state.ended or ended
             if not state.ended:
                 grown = min(max(1, 2 * items), MOST_ITEMS)
@@ -206,13 +249,13 @@ class ChunkScheduler(Scheduler):
                 turns.popleft()
                 idle = 0
             elif state.arrived:
-                item = state.arrived.popleft()
-                if type(item) is Marked:
-                    item = progress.unmarked(state.worker, item)
+                item, reader = state.arrived.popleft(), progress.readers[state.worker]
+                if state.numbers or type(item) is Marked:
+                    item = reader.receive(item)
                 if state.numbers:
                     progress.received(state.numbers.popleft())
                 else:
-                    progress.readers[state.worker].taken += 1
+                    reader.taken += 1
                 progress.turn = state.worker + 1
                 self._settle(state)
                 turns.rotate(-1)

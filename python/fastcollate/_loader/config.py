@@ -8,7 +8,6 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, IterDataPipe, MapDataPipe
 
 from .._compat import loaders
-from .resume.progress import Progress
 
 # Torch's arguments that its iterators read as they are.
 PASSED_ON = (
@@ -100,13 +99,6 @@ class LoaderConfig:
     def processes(self) -> int:
         """How many have their own copy of the dataset."""
         return 0 if self.uses_threads else self.num_workers
-
-    def progress(self) -> Progress:
-        """For a new iterator."""
-        mode = f"{self.num_workers} {self.worker_method}" + " split" * self.split_batches
-        progress = Progress(self.dataset, self.is_iterable, mode, self.processes)
-        progress.inline = not self.num_workers
-        return progress
 
     @property
     def depth(self) -> int:

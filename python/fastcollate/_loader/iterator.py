@@ -12,13 +12,16 @@ from torch.compiler import is_dynamo_compiling
 
 from .._collate.receiver import receiver_for
 from .._compat import modes
+from .._compat.loaders import BaseIterator
 from .._eager import untraced
 from .._errors import WorkerError
 from .._memory import accelerator
-from .batches import BatchScheduler, InlineSource
+from .batches import BatchScheduler
 from .chunks import ChunkScheduler
 from .config import LoaderConfig
 from .device import Moved, Prefetched
+from .inline import InlineSource
+from .resume.loops import Loop, serving
 from .resume.progress import Progress
 from .source import END, Failure, Source
 from .split import SplitScheduler
@@ -60,13 +63,14 @@ def _open(config: LoaderConfig, progress: Progress) -> Source:
     return BatchScheduler(config, progress)
 
 
-class Iterator:
+class Iterator(BaseIterator):  # type: ignore[misc]
     """An error of the dataset takes its batch's place, and ``next`` may be called again.
 
     Any other, such as a dead worker, a timeout or Ctrl-C, stops the workers and ends the epoch.
     """
 
     _source: Source | None = None
+    lags = False  # whether the loop uses each batch only when it has asked for the next
 
     def __init__(
         self,
@@ -79,7 +83,8 @@ class Iterator:
         self._length, self._yielded = length, 0
         self._config, self._startup = config, startup or StartupStats()
         self._begun, self._failed = time.monotonic(), False
-        self.progress = progress = progress or config.progress()
+        self.progress = progress = progress or Progress(config)
+        self.loop = Loop(self, config.persistent_workers)
         self._source = source = _open(_for_transfer(config), progress)
         workers = getattr(source, "workers", source)
         self._processes = workers if isinstance(workers, Processes) else None
@@ -107,7 +112,7 @@ class Iterator:
                 )
             raise StopIteration
         try:
-            if self.progress.lags and not isinstance(self._source, Prefetched):
+            if self.lags and not isinstance(self._source, Prefetched):
                 self.progress.hold()
             if modes.is_profiling():
                 with torch.autograd.profiler.record_function("enumerate(DataLoader)#fastcollate"):
@@ -119,13 +124,16 @@ class Iterator:
         except BaseException:
             self._fail()
             raise
-        if type(batch) is Failure:
-            batch.throw()
         if batch is END:
             self.progress.finish()
             if not self._config.persistent_workers:
                 self.close()
             raise StopIteration
+        if serving[0] is not (loop := self.loop):
+            loop.take_turn()
+        loop.batches += 1
+        if type(batch) is Failure:
+            batch.throw()
         self._yielded += 1
         if self._length is not None and self._yielded == self._length + 1:
             self._warn_of_duplicates()
@@ -147,6 +155,7 @@ class Iterator:
             if self._source is not None and self._source.alive():
                 self.progress.restart()
                 self._source.restart()
+                self.loop = Loop(self, True)
                 return True
             if self._processes is not None:
                 self._processes.raise_if_crashed()

@@ -1,13 +1,16 @@
 """Shares an epoch out among workers, be they processes or threads."""
 
+import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, Protocol
 
 import torch
 
 from .config import LoaderConfig
 from .resume.progress import Progress
+from .resume.readers import Marked
+from .resume.recorder import Recorder
 from .workers.processes import TaskProcesses
 from .workers.threads import Threads
 
@@ -28,6 +31,22 @@ class Workers(Protocol):
     def close(self, *, abruptly: bool = False) -> None: ...
 
 
+class Job(Protocol):
+    """What a worker does with each task."""
+
+    @property
+    def recorder(self) -> Recorder | None: ...
+
+    def __call__(self, task: Any, /) -> object: ...
+
+
+def _run_or_report(job: Job, task: object) -> object:
+    """Runs a task in a worker process. In place of a task, None asks for a snapshot."""
+    if task is not None:
+        return job(task)
+    return job.recorder and job.recorder.between_epochs()
+
+
 class Scheduler:
     """A `Source` that sends its own tasks.
 
@@ -35,16 +54,17 @@ class Scheduler:
     that is thrown away, one draw for the workers' seed, and then an ``iter`` for each epoch.
     """
 
-    def __init__(self, job: Callable[[Any], Any], config: LoaderConfig, progress: Progress) -> None:
+    def __init__(self, job: Job, config: LoaderConfig, progress: Progress) -> None:
         self.config, self.progress = config, progress
         self._epoch = 0
-        iter(config.index_sampler)
+        if not progress.goes_on:
+            iter(config.index_sampler)
         config = config.replace(generator=progress.seed_generator(config.generator))
         if config.uses_threads:
             torch.empty((), dtype=torch.int64).random_(generator=config.generator)
             self.workers: Workers = Threads(job, config)
         else:
-            self.workers = TaskProcesses(job, config)
+            self.workers = TaskProcesses(functools.partial(_run_or_report, job), config)
         try:
             self._begin(iter(config.index_sampler))
         except BaseException:
@@ -79,8 +99,19 @@ class Scheduler:
     def restart(self) -> None:
         self.workers.cancel()
         self._abandon()
+        self._note_where_workers_stop()
         self._epoch += 1
         self._begin(iter(self.config.index_sampler))
+
+    def _note_where_workers_stop(self) -> None:
+        """Waits, as torch does, for the tasks of an epoch that was left. They have drawn too."""
+        self._epoch += 1
+        for worker in self.progress.workers_to_ask:
+            self._send(worker, worker, None)
+        for _ in self.progress.workers_to_ask:
+            worker, answer = self._receive()
+            if type(answer) is Marked:
+                self.progress.readers[worker].note(answer.snapshots)
 
     def alive(self) -> bool:
         return self.workers.alive()

@@ -32,7 +32,8 @@ from .._ipc import sample_pickler
 from .._memory import fallbacks, pinning, placement, settings
 from .config import LoaderConfig
 from .resume.progress import Progress
-from .resume.recorder import Marked, Recorder, Snapshot
+from .resume.readers import Marked
+from .resume.recorder import MapRecorder
 from .scheduler import Scheduler
 from .source import END, Failure
 from .workers.threads import stop_if_cancelled
@@ -44,9 +45,9 @@ _LEAST_APART = 4096  # there are many such arrays in a message, and a pipe is sl
 class _LoadRows:
     """A worker's job. Gives what is left of the samples."""
 
-    def __init__(self, dataset: object, recorder: Recorder | None) -> None:
+    def __init__(self, dataset: object, recorder: MapRecorder | None) -> None:
         """A process has a recorder."""
-        self._dataset, self._recorder, self._epoch = dataset, recorder, -1
+        self._dataset, self.recorder, self._epoch = dataset, recorder, -1
 
     def __call__(
         self, task: tuple[int, Seeded | None, Sequence[Any], int, BatchBuffer | BufferLoan]
@@ -54,9 +55,18 @@ class _LoadRows:
         epoch, seeded, indices, first_row, lent = task
         if seeded is not None:
             thread_generators.use(seeded)
-        if self._recorder and epoch != self._epoch:
+        if self.recorder and epoch != self._epoch:
             self._epoch = epoch
-            self._recorder.begin()
+            self.recorder.begin(lambda again: self._load(again, 0, BatchBuffer({})))
+        samples = self._load(indices, first_row, lent)
+        if self.recorder:
+            packer = sample_pickler.Packer(_LEAST_APART, spares_batches=False)
+            return self.recorder.mark(_Samples(packer.pack(samples)[0]), indices)
+        return samples
+
+    def _load(
+        self, indices: Sequence[Any], first_row: int, lent: BatchBuffer | BufferLoan
+    ) -> list[Any]:
         dataset, indices, threads = unwrap(self._dataset, indices)
         # It is closed before the consumer hears that we are done.
         with contextlib.closing(lent.open() if isinstance(lent, BufferLoan) else lent) as buffer:
@@ -69,9 +79,6 @@ class _LoadRows:
                 samples = loading.fill_rows(
                     dataset, indices, threads, buffer, first_row, stop_if_cancelled
                 )
-        if self._recorder:
-            packer = sample_pickler.Packer(_LEAST_APART, spares_batches=False)
-            return self._recorder.mark(_Samples(packer.pack(samples)[0]))
         return samples
 
 
@@ -107,7 +114,7 @@ class _Batch:
         self.started = self.probing = False
         self.unanswered = 0
         self.seeds: dict[int, Seeded] = {}  # by worker, so that a probe and the rest share one
-        self.snapshots: list[tuple[int, Snapshot]] = []
+        self.answers: list[tuple[int, Marked | None]] = []  # each task's worker and snapshots
         self.failures: dict[int, Failure] = {}  # by the first row of the task
 
 
@@ -124,7 +131,7 @@ class SplitScheduler(Scheduler):
             self._storing = Storing.ALL
         else:  # samples from another process are copies anyway
             self._storing = Storing.EXACT if self._shared else Storing.NOTHING
-        job = _LoadRows(config.dataset, progress.recorder(True) if self._shared else None)
+        job = _LoadRows(config.dataset, progress.map_recorder() if self._shared else None)
         super().__init__(job, config.replace(pin_memory=False), progress)
 
     def _begin(self, indices: Iterator[Any]) -> None:
@@ -205,6 +212,8 @@ class SplitScheduler(Scheduler):
                     seeded = batch.seeds.setdefault(worker, Seeded(seed))
                 task = self._epoch, seeded, batch.indices[rows.start : rows.stop], rows.start, lent
                 batch.unanswered += 1
+                if self._shared:
+                    self.progress.readers[worker].sent.append(task[2])
                 self._send(worker, (number, worker, rows.start), task)
 
     def _wait(self) -> None:
@@ -213,8 +222,10 @@ class SplitScheduler(Scheduler):
         batch = self._batches[position]
         batch.unanswered -= 1
         if type(result) is Marked:
-            batch.snapshots.append((worker, result.snapshot))
+            batch.answers.append((worker, Marked(None, result.snapshots)))
             result = result.result
+        elif self._shared:
+            batch.answers.append((worker, None))
         if type(result) is Failure:
             batch.failures[first_row] = result
         else:
@@ -252,8 +263,8 @@ class SplitScheduler(Scheduler):
         batch = self._batches.popleft()
         self.progress.received(self._delivered)
         self.progress.turn += len(batch.parts)
-        for worker, snapshot in batch.snapshots:
-            self.progress.readers[worker].note(snapshot)
+        for worker, answer in batch.answers:
+            self.progress.readers[worker].receive(answer)
         self._delivered += 1
         self._draw()
         if batch.failures:

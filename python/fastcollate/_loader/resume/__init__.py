@@ -1,6 +1,12 @@
-"""``state_dict`` and ``load_state_dict``.
+"""Saves and restores a loader's place, for ``state_dict`` and ``load_state_dict``.
 
-A `Progress` follows an iterator, and counts only what the loop has received. The sampler's order is
-not stored: `Order` notes the random states from which it came, and draws it again. Each worker has
-a `Recorder`, which sends its dataset's state and its random state along with the batches.
+A state holds no batch and no order. It says where each source of the batches started from, and a
+resumed loader runs that source forward again:
+
+- `Variables` finds the random number generators and epoch counters that the user's objects hold.
+- `Order` stands in for the sampler. It notes the variables from which an epoch's order came.
+- A `Recorder` in each worker sends snapshots of that worker's dataset along with the batches. The
+  loader's process keeps them in a `Reader`, with the tasks that the worker has done since.
+- `Progress` counts the batches that the loop has received, whatever has been prefetched.
+- `Checkpointer` belongs to the loader. It knows which loop counts, and applies a loaded state.
 """

@@ -1,16 +1,40 @@
-"""How far the loop has come in an epoch, and that as a ``state_dict``."""
+"""How far the loop has come in an epoch, and that as a part of the loader's state."""
 
 import hashlib
-from collections.abc import Callable, Iterable
+import weakref
+from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
 import torch
 
 from ..._errors import ArgumentError
+from ..config import LoaderConfig
 from . import random_states
-from .order import Order, own_generators
-from .random_states import States
-from .recorder import Frozen, Marked, Reader, Recorder, Snapshot, is_stateful, load_into
+from .objects import Budget, Frozen, load_into
+from .order import Order
+from .random_states import GLOBAL, Name, Path, States
+from .readers import Reader, Snapshot, State
+from .recorder import MapRecorder
+from .stream_recorder import StreamRecorder, state_between_epochs
+from .variables import DATA_ROOTS, Counters, Variables
+
+
+def variables_of(config: LoaderConfig, counters: dict[Path, Counters]) -> Variables:
+    """Returns the variables of all the loader's parts, as they are in its own process."""
+    return Variables(
+        counters,
+        generator=config.generator,
+        sampler=None if config.is_iterable else config.index_sampler,
+        dataset=config.dataset,
+        collate_fn=config.collate_fn,
+    )
+
+
+def dataset_state(config: LoaderConfig) -> Frozen:
+    """Returns the state of the loader's own dataset, unless workers read copies of it instead."""
+    if config.processes:
+        return Frozen()
+    return (state_between_epochs if config.is_iterable else Frozen.of)(config.dataset)
 
 
 class _Position(NamedTuple):
@@ -18,93 +42,129 @@ class _Position(NamedTuple):
     later: list[int]  # those beyond it that have
     turn: int
     readers: list[Reader]
-    random: States
+    dataset: Frozen
+    random: States  # before a batch that this process has loaded ahead of the loop
 
 
 class Progress:
-    """It outlives its iterator, so it must hold no worker.
+    """Follows the epochs of one iterator. It outlives that, so it must hold no worker.
 
     Args:
-        mode: How batches are loaded. The workers' random states are good only for the same.
-        processes: How many have a copy of the dataset. 0 if this process reads it.
+        counters: As for `Variables`.
+        may_be_spent: Whether the sampler or the stream has lately been given a state.
     """
 
     def __init__(
-        self, dataset: Any = None, is_stream: bool = False, mode: str = "", processes: int = 0
+        self,
+        config: LoaderConfig,
+        counters: dict[Path, Counters] | None = None,
+        may_be_spent: bool = False,
     ) -> None:
-        self._dataset, self._is_stream, self._mode, self._processes = (
-            dataset,
-            is_stream,
-            mode,
-            processes,
-        )
-        self.readers = [Reader() for _ in range(processes or 1)]
+        self._config, self._counters = config, {} if counters is None else counters
+        self._may_be_spent, self.keeps_workers = may_be_spent, config.persistent_workers
+        self.variables = variables_of(config, self._counters)
+        self.mode = f"{config.num_workers} {config.worker_method}" + " split" * config.split_batches
+        self.readers = [Reader(config.is_iterable) for _ in range(config.processes or 1)]
         self.order: Order | None = None
-        self.inline = False  # whether the loop gets each batch as soon as its indices are drawn
-        self.lags = False  # whether the loop uses each batch only when it has asked for the next
-        self.live: Callable[[], Snapshot] | None = None  # for a stream that the loop itself reads
-        self.resumed_random: States = {}  # to be set once the stream has caught up
-        self._generators: dict[str, Any] = random_states.GLOBAL
-        self._seeding: Any = None
-        self._resumes = self._recorded = False
+        self.live: StreamRecorder | None = None  # for a stream that the loop itself reads
+        self.after_next_batch: States = {}  # to restore once the first batch has been loaded again
+        self._seeding: object = None  # the generator's state before it drew the workers' seed
+        self._repeats_seed = self._resumes_readers = False
+        self._held_generators: dict[Name, object] = {}
+        self._budget = Budget()
+        self.workers_to_ask: list[int] = []  # where they stopped in an epoch that was left early
+        self.goes_on = False  # whether the workers stand for those of a saved run
         self._epoch = -1
-        self.restart()
+        self._begin_epoch()
 
-    def restart(self) -> None:
-        """For the next epoch of the same workers."""
+    def _begin_epoch(self) -> None:
         self._epoch += 1
         self.count, self.turn, self.finished = 0, 0, False  # `turn`: the worker that is next
         self._beyond: set[int] = set()  # these and `count` number the batches of this iterator
         self._skipped, self._skipped_later = 0, list[int]()  # and these, those of the epoch
         self._held: _Position | None = None
+
+    def restart(self) -> None:
+        """Begins the next epoch of the same workers."""
+        workers = range(0 if self.finished else self._config.processes)
+        self.workers_to_ask = [n for n in workers if not self.readers[n].can_reach_its_last_read()]
+        self._begin_epoch()
         for reader in self.readers:
-            reader.taken, reader.snapshot = 0, _for_next_epoch(reader.snapshot)
+            reader.restart()
+        if self._config.uses_threads:
+            self._note_start_of_thread()
         if self.order is not None:
             self.order.restart()
 
-    def follow(self, sampler: Any, quicker: Iterable[Any], generator: object) -> Iterable[Any]:
-        """What the iterator is to use as its sampler."""
-        self._generators = random_states.GLOBAL | own_generators(sampler, generator)
-        if self._is_stream:
+    def follow(self, quicker: Iterable[Any]) -> Iterable[Any]:
+        """Returns what the iterator is to use as its sampler, in place of `quicker`."""
+        if self._config.is_iterable:
             return quicker
-        received = None if self.inline else lambda: self.number(self.count)
-        self.order = Order(sampler, quicker, generator, received)
+        received = weakref.WeakMethod(self._received_in_epoch)
+        sampler = self._config.index_sampler
+        self.order = Order(sampler, quicker, self.variables, lambda: (received() or int)())
+        self.order.may_be_spent = self._may_be_spent
         return self.order
 
+    def _received_in_epoch(self) -> int:
+        return self.number(self.count)
+
     def seed_generator(self, given: torch.Generator | None) -> torch.Generator | None:
-        """The one from which the workers' seed is about to be drawn."""
-        if not self._resumes:
+        """Returns the generator from which the workers' seed is about to be drawn."""
+        if not self._repeats_seed:
             self._seeding = random_states.state_of(given or torch.default_generator)
             return given
-        self._resumes = False
-        random_states.set_state(generator := torch.Generator(), self._seeding)
+        self._repeats_seed = False
+        return self.copy_of_seed_generator(given)
+
+    def copy_of_seed_generator(self, given: torch.Generator | None) -> torch.Generator:
+        """Returns a generator that gives the workers' seed again."""
+        generator = torch.Generator(given.device if given else "cpu")
+        random_states.set_state(generator, self._seeding)
         return generator
 
     def seed(self, *place: int) -> int:
-        """For a generator that is the same for that place in the epoch, in every run."""
-        key = repr((self._epoch, *place)).encode() + (self._seeding or b"")
+        """Returns a seed that is the same for that place in the epoch, in every run."""
+        seeding = self._seeding if isinstance(self._seeding, bytes) else b""
+        key = repr((self._epoch, *place)).encode() + seeding
         return int.from_bytes(hashlib.blake2b(key, digest_size=8).digest(), "little")
 
-    def recorder(self, owns_random: bool) -> Recorder:
-        self._note_dataset()
-        self._recorded = True
-        readers = [Reader(reader.taken, reader.snapshot) for reader in self.readers]
-        return Recorder(self._dataset, self._is_stream, readers, owns_random)
+    def _recorder_arguments(
+        self,
+    ) -> tuple[object, object, list[Reader], dict[Path, Counters] | None]:
+        config = self._config
+        resumed = [reader.copy() for reader in self.readers] if self._resumes_readers else []
+        if config.uses_threads and not resumed:
+            self._note_start_of_thread()
+        return (
+            config.dataset,
+            config.collate_fn,
+            resumed,
+            None if config.processes else self._counters,
+        )
+
+    def map_recorder(self) -> MapRecorder:
+        return MapRecorder(*self._recorder_arguments())
+
+    def stream_recorder(self) -> StreamRecorder:
+        read_by_loop = not self._config.num_workers
+        return StreamRecorder(*self._recorder_arguments(), self._may_be_spent, read_by_loop)
+
+    def _note_start_of_thread(self) -> None:
+        """Takes a snapshot of the dataset before a thread reads ahead in it."""
+        if self._config.is_iterable or self._config.num_workers == 1:
+            random = self.variables.capture(self.variables.generators(DATA_ROOTS), DATA_ROOTS)
+            self.readers[0].note([Snapshot(random, dataset_state(self._config))])
 
     def number(self, own: int) -> int:
-        """The place in the epoch of this iterator's batch."""
+        """Returns the place in the epoch of this iterator's batch."""
         number = self._skipped + own
         for skipped in self._skipped_later:
             number += skipped <= number
         return number
 
-    def unmarked(self, worker: int, result: Any) -> Any:
-        if type(result) is not Marked:
-            return result
-        self.readers[worker].note(result.snapshot)
-        return result.result
-
     def received(self, own: int) -> None:
+        """Counts this iterator's batch as given to the loop."""
         if own != self.count:
             self._beyond.add(own)
             return
@@ -115,82 +175,100 @@ class Progress:
 
     def hold(self) -> None:
         """Keeps the state where it is, while a batch is loaded ahead of the loop."""
-        self._held = None
-        self._held = self._position(with_random=self.inline)
+        random: States = {}
+        if not self._config.num_workers:
+            if self._budget.allows_one():
+                self._held_generators = GLOBAL | self.variables.generators(DATA_ROOTS)
+                self._budget.charge()
+            random = self.variables.capture(self._held_generators, DATA_ROOTS)
+        self._held = self._position(random)
 
     def finish(self) -> None:
         self.finished, self._held = True, None
 
-    def _note_dataset(self) -> None:
-        if not (self._processes or self._is_stream) and is_stateful(self._dataset):
-            self.readers[0].note(Snapshot(objects=Frozen.of(self._dataset)))
-
-    def _position(self, with_random: bool = True) -> _Position:
-        random = random_states.capture(self._generators) if with_random else {}
-        if self._held is not None:
-            return self._held._replace(random=random | self._held.random)
+    def note_stream(self) -> None:
+        """Takes a snapshot of a stream that the loop itself reads."""
         if self.live is not None:
-            self.readers[0].note(self.live())
-        elif self.finished or not self._recorded:
-            self._note_dataset()
-        readers = [Reader(reader.taken, reader.snapshot) for reader in self.readers]
-        if self.inline and self.order is not None:
-            received, beyond = max(self.order.drawn, self._skipped), []
-        else:
-            received, beyond = self.number(self.count), list(map(self.number, self._beyond))
-        later = sorted(number for number in beyond + self._skipped_later if number >= received)
-        return _Position(received, later, self.turn, readers, random)
+            self.readers[0].note(self.live.news(rationed=False))
 
-    def state(self, batches: float | None = None) -> dict[str, Any]:
-        """The epoch counts as finished if it has that many batches, and all have been received."""
-        position, order = self._position(), self.order
-        ran_out = self.inline and order is not None and order.exhausted and self._held is None
-        finished = self.finished or ran_out or position.received == batches
-        samplers = None
-        if order is not None:
-            samplers = (
-                {"states": order.final_states()} if finished else order.state(position.received)
-            )
-        return position._asdict() | {
-            "finished": finished,
-            "mode": self._mode,
-            "epoch": self._epoch,
+    def _position(self, random: States) -> _Position:
+        self.note_stream()
+        received = self._received_in_epoch()
+        beyond = [*map(self.number, self._beyond), *self._skipped_later]
+        later = sorted(number for number in beyond if number >= received)
+        readers = [reader.copy() for reader in self.readers]
+        dataset = Frozen() if self._config.is_iterable else dataset_state(self._config)
+        return _Position(received, later, self.turn, readers, dataset, random)
+
+    def _workers_state(self, readers: list[Reader], epoch: int) -> State:
+        return {
+            "mode": self.mode,
+            "number": epoch,
             "seeding": self._seeding,
-            "samplers": samplers,
-            "readers": list(map(_reader_state, position.readers)),
+            "readers": [reader.to_state() for reader in readers],
         }
 
-    def resume(self, state: dict[str, Any], same_rank: bool, keeps_workers: bool) -> None:
-        """Comes after `follow`, and before any worker starts."""
-        finished, same_mode = state["finished"], state.get("mode") == self._mode and same_rank
-        if self.order is not None:
-            self.order.may_be_spent = finished
-        if finished and ((self._processes and not keeps_workers) or not state["readers"]):
-            return
-        for number in range(len(self.readers)):
-            saved = _reader(state["readers"][number % len(state["readers"])])
-            if self._is_stream and not (finished or state["mode"] == self._mode):
-                _check_movable(saved, state["mode"], self._mode)
-            snapshot = saved.snapshot if same_rank else Snapshot()  # another's stream is read again
-            if not (same_mode or self._is_stream):
-                snapshot = snapshot._replace(random={})
-            self.readers[number] = (
-                Reader(0, _for_next_epoch(snapshot)) if finished else Reader(saved.taken, snapshot)
-            )
-        if not (self._processes or self._is_stream):
-            load_into(self._dataset, self.readers[0].snapshot.objects.states(), 0)
-        if finished and not keeps_workers:
-            return
-        self._resumes, self._seeding = True, state["seeding"]
-        self._epoch = state["epoch"] + finished
-        if finished:
-            return
+    def state(self) -> State:
+        """Returns the loop's place in this epoch."""
+        position = self._held or self._position({})
+        return self._workers_state(position.readers, self._epoch) | {
+            "received": position.received,
+            "later": position.later,
+            "turn": position.turn,
+            "dataset": position.dataset.states(),
+            "random": position.random,
+            "order": None if self.order is None else self.order.state(position.received),
+        }
+
+    def state_of_workers(self) -> State | None:
+        """Returns what persistent workers would take into the next epoch, if it began now."""
+        for reader in self.readers:
+            reader.snapshot.objects.states()  # which raises if the dataset could not give one
+        if not self._config.persistent_workers:
+            return None
+        readers = [reader.copy() for reader in self.readers if self._config.processes]
+        for reader in readers:
+            reader.restart()
+        return self._workers_state(readers, self._epoch + 1)
+
+    def resume_workers(self, state: State) -> None:
+        """Has the workers go on from a saved state. It comes before any of them starts."""
+        config, same_mode = self._config, state["mode"] == self.mode
+        self._epoch, self._seeding = state["number"], state["seeding"]
+        self._repeats_seed = self._seeding is not None
+        saved = [Reader.from_state(reader, config.is_iterable) for reader in state["readers"]]
+        for number in range(len(self.readers) if saved else 0):
+            reader = self.readers[number] = saved[number % len(saved)].copy()
+            if same_mode:
+                continue
+            if config.is_iterable and "received" in state:
+                _check_movable(reader, state["mode"], self.mode)
+            else:  # Only the dataset's own state is of use to other workers.
+                objects = reader.snapshot.objects
+                reader.opening = reader.snapshot = Snapshot(objects=objects)
+                reader.since = reader.since if objects.pickled and config.processes else []
+                reader.taken, reader.abandoned = 0, False
+                load_into(None if config.processes else config.dataset, objects.state(0))
+        self._resumes_readers, self.goes_on = bool(saved), True
+
+    def resume(self, state: State, saved: Collection[Name]) -> None:
+        """Goes on from a place in an epoch. It comes after `follow`.
+
+        `saved` names the variables that have been restored. Drawing the order again moves others.
+        """
+        load_into(self._config.dataset, Frozen.holding(state["dataset"]).state(0))
+        self.resume_workers(state)
         self._skipped, self._skipped_later = state["received"], list(state["later"])
         self.turn = state["turn"] % len(self.readers)
-        self.resumed_random = state["random"] if same_rank else random_states.capture()
-        random_states.restore(self.resumed_random, self._generators)
         if self.order is not None:
-            self.order.resume(state["samplers"], self._skipped, set(state["later"]), same_rank)
+            with self.variables.preserved() as kept:
+                for name in kept.keys() - set(saved) - GLOBAL.keys():
+                    del kept[name]
+                self.order.resume(state["order"], self._skipped, set(state["later"]), kept)
+        if state["random"] and not self._config.num_workers:
+            now = self.variables.capture()
+            self.after_next_batch = {n: now[n] for n in state["random"] if n in now}
+            self.variables.restore(state["random"])
 
 
 def _check_movable(saved: Reader, before: str, now: str) -> None:
@@ -199,19 +277,3 @@ def _check_movable(saved: Reader, before: str, now: str) -> None:
             f"this state is from a stream that is read again to resume, with workers {before!r}, "
             f"and they are now {now!r}. Its order may depend on them, so keep them as they were."
         )
-
-
-def _for_next_epoch(snapshot: Snapshot) -> Snapshot:
-    frozen = snapshot.objects
-    objects = frozen if frozen.failure else Frozen.holding(frozen.states()[:1])
-    return Snapshot(random=snapshot.random, objects=objects)
-
-
-def _reader_state(reader: Reader) -> dict[str, Any]:
-    snapshot = reader.snapshot
-    return snapshot._asdict() | {"objects": snapshot.objects.states(), "taken": reader.taken}
-
-
-def _reader(state: dict[str, Any]) -> Reader:
-    objects = Frozen.holding(state["objects"])
-    return Reader(state["taken"], Snapshot(state["at"], state["ended"], state["random"], objects))

@@ -1,4 +1,7 @@
-"""The states of torch's, Python's and NumPy's generators, as plain values that can be compared."""
+"""Reads and writes the states of torch's, Python's and NumPy's random number generators.
+
+A state is made of plain values, so it can be compared, and loads under ``torch.load``'s safety.
+"""
 
 import random
 from collections.abc import Mapping
@@ -7,78 +10,82 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..._compat.generator_bytes import fingerprint
+Path = tuple[str | int, ...]  # the attributes and keys that lead to an object
+Name = str | Path  # a string names a global generator
+States = dict[Name, Any]
 
-States = dict[str, Any]
-GLOBAL: dict[str, Any] = {"torch": torch.default_generator, "python": random, "numpy": np.random}
-KINDS = torch.Generator, random.Random, np.random.Generator, np.random.RandomState
+GLOBAL: dict[Name, object] = {
+    "torch": torch.default_generator,
+    "python": random,
+    "numpy": np.random,
+}
+KINDS = (
+    torch.Generator,
+    random.Random,
+    np.random.Generator,
+    np.random.RandomState,
+    np.random.BitGenerator,
+)
 
 
-def _plain(value: Any) -> Any:
+def _without_arrays(value: object) -> object:
     if type(value) is dict:
-        return {key: _plain(each) for key, each in value.items()}
+        return {key: _without_arrays(each) for key, each in value.items()}
     return (value.dtype.str, value.tobytes()) if type(value) is np.ndarray else value
 
 
-def _with_arrays(value: Any) -> Any:
+def _with_arrays(value: object) -> Any:
     if type(value) is dict:
         return {key: _with_arrays(each) for key, each in value.items()}
     return np.frombuffer(value[1], value[0]) if type(value) is tuple else value
 
 
-def state_of(generator: Any) -> Any:
+def _bits(generator: np.random.Generator | np.random.BitGenerator) -> np.random.BitGenerator:
+    return generator.bit_generator if isinstance(generator, np.random.Generator) else generator
+
+
+def state_of(generator: Any) -> object:
+    """Returns the generator's state, or None for one that reads the system's entropy."""
     if isinstance(generator, torch.Generator):
         return generator.get_state().numpy().tobytes()
-    if isinstance(generator, np.random.Generator):
-        return _plain(generator.bit_generator.state)
-    if isinstance(generator, random.SystemRandom):  # which has none
+    if isinstance(generator, (np.random.Generator, np.random.BitGenerator)):
+        return _without_arrays(_bits(generator).state)
+    if isinstance(generator, random.SystemRandom):
         return None
     if hasattr(generator, "getstate"):
         return generator.getstate()
-    return _plain(generator.get_state(legacy=False))
+    return _without_arrays(generator.get_state(legacy=False))
 
 
 def set_state(generator: Any, state: Any) -> None:
+    """Gives the generator a state that `state_of` has returned."""
     if isinstance(generator, torch.Generator):
         generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
-    elif isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = _with_arrays(state)
+    elif isinstance(generator, (np.random.Generator, np.random.BitGenerator)):
+        _bits(generator).state = _with_arrays(state)
     elif hasattr(generator, "setstate"):
         generator.setstate(state)
     else:
         generator.set_state(_with_arrays(state))
 
 
-def capture(generators: Mapping[str, Any] = GLOBAL) -> States:
+def new_generator(state: object) -> object:
+    """Returns a generator of the kind that this state came from, in that state."""
+    generator: object
+    if isinstance(state, dict):
+        bits = getattr(np.random, state["bit_generator"])()
+        generator = (np.random.RandomState if "gauss" in state else np.random.Generator)(bits)
+    else:
+        generator = torch.Generator() if isinstance(state, bytes) else random.Random()
+    set_state(generator, state)
+    return generator
+
+
+def capture(generators: Mapping[Name, object] = GLOBAL) -> States:
+    """Returns the state of each generator, under its name."""
     return {name: state_of(generator) for name, generator in generators.items()}
 
 
-class Watcher:
-    """Captures the global generators after every batch. Most datasets leave most of them alone."""
-
-    def __init__(self) -> None:
-        self._latest: dict[str, tuple[object, Any]] = {}  # a fingerprint, and the state then
-
-    def capture(self) -> States:
-        return {name: self._state(name, generator) for name, generator in GLOBAL.items()}
-
-    def _state(self, name: str, generator: Any) -> Any:
-        if (now := fingerprint(generator)) is None:
-            return state_of(generator)
-        then, state = self._latest.get(name, (None, None))
-        if now != then:
-            state = state_of(generator)
-            if fingerprint(generator) == now:  # or another thread has drawn meanwhile
-                self._latest[name] = now, state
-        return state
-
-
-def restore(states: States, generators: Mapping[str, Any] = GLOBAL) -> None:
-    for name, generator in generators.items():
-        if states.get(name) is not None:
-            set_state(generator, states[name])
-
-
 def changed(states: States, others: States) -> States:
-    """Those of `states` that `others` has otherwise."""
+    """Returns the entries of `states` that `others` lacks, or has another value for."""
     return {name: state for name, state in states.items() if others.get(name) != state}
