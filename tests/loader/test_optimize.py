@@ -216,3 +216,11 @@ def test_anything_but_a_loader_is_refused():
 def test_subset_reaches_past_a_length_that_a_subclass_has_cut():
     short = type("Short", (TensorDataset,), {"__len__": lambda _: 4})(*table().tensors)
     assert_equivalent(DataLoader(Subset(short, [-1, 7]), 2))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("convert", [torch.clone, torch.Tensor.numpy])
+def test_mixed_dtypes_are_narrowed_exactly_where_torch_narrows_them(workers, convert):
+    samples = [{"x": convert(torch.rand(3, dtype=each))} for each in (torch.half, torch.double)]
+    loader = DataLoader(samples, 2, num_workers=workers)
+    assert_same(list(fastcollate.optimize(loader)), list(loader))

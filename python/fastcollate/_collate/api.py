@@ -136,6 +136,22 @@ class Collate:
         return f"Collate({', '.join(shown)})"
 
 
+class DefaultCollate(Collate):
+    """Stands in for ``default_collate``. Unlike `stack`, it narrows mixed dtypes in workers."""
+
+    def _collate_samples(self, samples: Iterable[Any], loader_pins: bool) -> Any:
+        if is_dynamo_compiling():
+            return untraced(DefaultCollate._collate_samples)(self, samples, loader_pins)
+        target = placement.choose(self.pin_memory, self.threads, loader_pins)
+        in_worker = not target.keeps_channels_last
+        if type(samples) is list and samples:
+            return Walk(target, in_worker).collate(samples)
+        return routing.collate(samples, target, {}, narrows=in_worker)
+
+    def __repr__(self) -> str:
+        return "optimized(default_collate)"
+
+
 def _rule_argument(name: str, rule: AnyRule) -> AnyRule:
     if isinstance(rule, type) and issubclass(rule, Rule):
         raise ArgumentTypeError(f"{name}: expected {rule.__name__}(), got the class itself")

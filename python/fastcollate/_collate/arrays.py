@@ -149,10 +149,20 @@ def _stack_small_in_torch(column: Column, field: Field) -> torch.Tensor | None:
     return batch
 
 
-def stack(column: Column, field: Field) -> Any:
-    """default_collate for a column that starts with a tensor or an ndarray."""
+def _stack_as_the_first(tensors: list[torch.Tensor], field: Field) -> torch.Tensor:
+    """Returns what torch's workers make of mixed dtypes: a batch of the first sample's."""
+    fallbacks.count("mixed dtypes in a worker")
+    out = tensors[0].new_empty((len(tensors), *tensors[0].shape))
+    return _core.copy_array(torch.stack(tensors, out=out), field.target)
+
+
+def stack(column: Column, field: Field, narrows: bool = False) -> Any:
+    """Returns the batch of a column that starts with a tensor or an ndarray.
+
+    With `narrows`, mixed dtypes are cast to the first sample's, and otherwise they are promoted.
+    """
     if not modes.torch_is_watching():
-        batch = _stack_small_in_torch(column, field)
+        batch = None if narrows else _stack_small_in_torch(column, field)
         if batch is None:
             batch = _core.stack_arrays(tuple(column), field.target, None)
         if batch is not None:
@@ -166,6 +176,8 @@ def stack(column: Column, field: Field) -> Any:
     if needs_torch(tensors, field):
         return _stack_in_torch(tensors, field)
     dtype = common_dtype(tensors, field)
+    if narrows and dtype != tensors[0].dtype:
+        return _stack_as_the_first(tensors, field)
     if field.target.keeps_channels_last and tensors[0].ndim in (4, 5):
         # The samples' own strides decide the batch's, and a cast could change those.
         return copy_with_strides(torch.stack(tensors).detach(), field.target)

@@ -94,8 +94,9 @@ def collate(
     routes: Routes,
     default: AnyRule | None = None,
     drop_none: bool = False,
+    narrows: bool = False,
 ) -> Any:
-    walk = Walk(target)
+    walk = Walk(target, narrows)
     if type(samples) is BatchSkeleton and samples.columns:  # so none of them is None
         walk.skeleton, column = samples, as_column(samples.samples)
     else:

@@ -28,10 +28,10 @@ def _has_handler(item: object) -> bool:
 class Walk:
     """One call of a collate function."""
 
-    __slots__ = ("has_handler", "native", "numbers", "skeleton", "target")
+    __slots__ = ("has_handler", "narrows", "native", "numbers", "skeleton", "target")
 
-    def __init__(self, target: _core.Target) -> None:
-        self.target = target
+    def __init__(self, target: _core.Target, narrows: bool = False) -> None:
+        self.target, self.narrows = target, narrows  # the second as for `arrays.stack`
         self.skeleton: BatchSkeleton | None = None  # whose samples are being walked
         self.numbers: Sequence[int] | None = None  # as in Field
         self.native = not modes.torch_is_watching()
@@ -72,7 +72,7 @@ class Walk:
             return column
         try:
             if isinstance(first, (torch.Tensor, np.ndarray)):
-                return arrays.stack(column, field)
+                return arrays.stack(column, field, self.narrows)
             if not _tree.is_container(first):
                 return scalars.collate(column, field)
         except MemoryError:
@@ -94,7 +94,7 @@ class Walk:
 
     def without_skeleton(self) -> "Walk":
         """For values that have been restored."""
-        walk = Walk(self.target)
+        walk = Walk(self.target, self.narrows)
         walk.numbers = self.numbers
         return walk
 

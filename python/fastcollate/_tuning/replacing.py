@@ -6,7 +6,7 @@ from torch.utils import data as torch_data
 from torch.utils.data import ConcatDataset, IterableDataset, TensorDataset
 
 from .. import _integrations
-from .._collate.api import stack
+from .._collate.api import DefaultCollate
 from .._collate.intercepting import Intercepting
 from .._collate.receiver import is_ours
 from .._collate.replacement import Replacement
@@ -22,7 +22,10 @@ def choose_collate_fn(loader: torch_data.DataLoader[Any]) -> tuple[Any, str]:
     if is_ours(function) or isinstance(function, Intercepting):
         return function, "kept: it is native already."
     if function is torch_data.default_collate:
-        return stack, "default_collate is replaced by fastcollate.stack."
+        return (
+            DefaultCollate(),
+            "default_collate is replaced by a native one, as fastcollate.stack.",
+        )
     if function is torch_data.default_convert:
         return function, "kept: with batch_size=None there is nothing to collate."
     found = _integrations.replacement_for(function)
