@@ -291,9 +291,8 @@ def test_resumed_run_is_the_unbroken_run(case):
     size = rng.choice([2, 4] if way == "split" else [2, 4, None])
     stops = set(rng.sample(range(1, 10 if size else 31), rng.choice([1, 2])))
     ends = set(rng.sample([1, 2], 2 - len(stops)))
-    # How far a thread or a chunk has read ahead when the loop is left is a matter of timing.
-    can_leave = "thread" not in way and (size or way != "persistent")
-    limit = rng.choice([None, None, 3] if can_leave else [None])
+    # How far a thread has read ahead when the loop is left is a matter of timing.
+    limit = rng.choice([None] if "thread" in way else [None, None, 3])
     free = rng.choice([0, objects.Budget.FREE_SNAPSHOTS])
     print(f"{kind.__name__} {sampler=} {way=} {size=} {stops=} {ends=} {limit=} {free=}")
 

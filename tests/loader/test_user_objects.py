@@ -1,5 +1,6 @@
 """Samplers and streams that log every call get the calls that torch's loader makes."""
 
+import itertools
 import multiprocessing
 import random
 import time
@@ -106,8 +107,7 @@ def test_batches_and_calls_are_torchs(case):
     ours, theirs = kind(items), kind(items)
     got = epochs(rng.choice([fastcollate.DataLoader, optimized]), role, ours, size, mode)
     assert_same(got, epochs(stock.DataLoader, role, theirs, size, torchs_mode))
-    if "split" in name or (name == "processes" and size is None and role == "sampler"):
-        # These read ahead by another amount, and so ask a finished sampler less often.
+    if "split" in name:  # It reads less far ahead, and so asks a finished sampler less often.
         assert ours.log.counts[2] <= theirs.log.counts[2]
         for log in (ours.log, theirs.log):
             log.calls, log.counts[2] = [call for call in log.calls if call != "stop"], 0
@@ -129,6 +129,25 @@ def test_batch_size_that_changes_during_an_epoch(mode, drop_last, shuffle):
 
     expected = list(batches(stock.DataLoader, **stock_arguments(mode)))
     assert_same(list(batches(optimized, **mode)), expected)
+
+
+class Drawing(stock.Dataset):
+    def __len__(self):
+        return 50
+
+    def __getitem__(self, index):
+        return index, torch.rand(())
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_single_items_after_an_epoch_that_was_left(persistent):
+    def items(make):
+        options = {"num_workers": 2, "persistent_workers": persistent}
+        generator = torch.Generator().manual_seed(0)
+        loader = make(Drawing(), None, True, generator=generator, **options)
+        return [list(itertools.islice(loader, 40)) for _ in range(2)]
+
+    assert_same(items(fastcollate.DataLoader), items(stock.DataLoader))
 
 
 class Refilling(stock.IterableDataset):

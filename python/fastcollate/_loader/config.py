@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
+from torch.utils import data
 from torch.utils.data import DataLoader, IterableDataset, IterDataPipe, MapDataPipe
 
 from .._compat import loaders
@@ -23,6 +24,14 @@ PASSED_ON = (
     "timeout",
     "worker_init_fn",
 )
+
+
+def _has_a_fixed_order(sampler: object) -> bool:
+    """Returns whether reading further ahead in the sampler than torch would changes nothing."""
+    if type(sampler) is data.RandomSampler:  # It goes on drawing from one that it is given.
+        return sampler.generator is None
+    at_once = data.DistributedSampler, data.SubsetRandomSampler, data.WeightedRandomSampler
+    return type(sampler) in (data.SequentialSampler, range, tuple, *at_once)
 
 
 class LoaderExtras:
@@ -56,6 +65,7 @@ class LoaderConfig:
     split_batches: bool = False
     device: torch.device | None = None
     chunked: bool = True  # whether single items may travel in chunks
+    has_fixed_order: bool = False  # whether reading far ahead in the sampler changes nothing
 
     @classmethod
     def of(cls, loader: DataLoader[Any], **changes: Any) -> "LoaderConfig":
@@ -69,7 +79,9 @@ class LoaderConfig:
         if not hasattr(loader, "in_order"):  # before torch 2.6
             changes = {"in_order": True} | changes
         arguments = {name: getattr(loader, name) for name in names if name not in changes}
-        arguments["index_sampler"] = loaders.index_sampler(loader)
+        arguments["index_sampler"] = sampler = loaders.index_sampler(loader)
+        is_stream = isinstance(loader.dataset, IterableDataset)
+        arguments["has_fixed_order"] = is_stream or _has_a_fixed_order(sampler)
         return cls(**arguments | changes, batched=loader.batch_sampler is not None)
 
     def replace(self, **changes: Any) -> "LoaderConfig":

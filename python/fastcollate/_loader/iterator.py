@@ -58,7 +58,9 @@ def _open(config: LoaderConfig, progress: Progress) -> Source:
         return DataPipeSource(config, progress)
     if config.split_batches:
         return SplitScheduler(config, progress)
-    if config.chunked and not (config.batched or config.uses_threads):
+    # A persistent worker would keep what it has drawn and read for items that the loop never got.
+    may_read_far = config.has_fixed_order and not config.persistent_workers
+    if config.chunked and may_read_far and not (config.batched or config.uses_threads):
         return ChunkScheduler(config, progress)
     return BatchScheduler(config, progress)
 
