@@ -15,6 +15,16 @@ def test_fields_of_a_storage_are_found():
     assert tensors.growable
 
 
+def test_fields_are_found_under_a_default_dtype_that_numpy_lacks():
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        tensors.bind()
+        assert tensors.growable
+    finally:
+        torch.set_default_dtype(torch.float32)
+        tensors.bind()
+
+
 @pytest.mark.parametrize("width", [0, 3, 100_000])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_batch_grows_and_keeps_its_values(reader, width, dtype):

@@ -116,7 +116,7 @@ def _storage_head(tensor: torch.Tensor) -> bytes:
 
 def _probe_storage_fields(imported: torch.Tensor) -> tuple[int, int, int, int, int]:
     """Returns the fields of the extension's `StorageProbe`. Raises if any is in doubt."""
-    own, locked = (torch.empty(size, device="cpu") for size in (2, 3))
+    own, locked = (torch.empty(size, dtype=torch.uint8, device="cpu") for size in (2, 3))
     impl_offset = _find_word(id(own), torch.Tensor.__basicsize__, own._cdata)
     storage_offset = _find_word(own._cdata, _LARGEST_KEYS_OFFSET, own.untyped_storage()._cdata)
     for tensor in (locked, imported):
