@@ -225,6 +225,16 @@ def test_collators(datasets, transformers, tokenizer, name, options, fields, sou
         assert_equivalent(loader, native=source != "numpy")
 
 
+def test_model_that_refuses_the_shortened_labels_of_the_check(transformers, tokenizer):
+    config = transformers.MBartConfig(
+        vocab_size=12, d_model=16, encoder_layers=0, decoder_layers=0, pad_token_id=7
+    )
+    model = transformers.MBartForConditionalGeneration(config)  # which needs one real label
+    rows = [row | {"labels": [-100, -100, *row["labels"]]} for row in records("labels")]
+    collator = transformers.DataCollatorForSeq2Seq(tokenizer, model)
+    assert_equivalent(DataLoader(rows, 8, collate_fn=collator))
+
+
 def test_through_workers(datasets, transformers, tokenizer):
     dataset = datasets.Dataset.from_list(records("labels"))
     collator = transformers.DataCollatorForSeq2Seq(tokenizer)

@@ -403,7 +403,7 @@ def _agrees_with_library(collator: Any, native: _Native, columns: Columns) -> bo
     def agrees(samples: list[dict[Any, Any]]) -> bool | None:
         try:
             ours = native(collator, _columns(samples), _core.Target(1))
-        except Declined:
+        except Exception:  # we decline them, or the user's model refuses labels that we have cut
             return None
         try:
             return same(ours, collator(samples))
