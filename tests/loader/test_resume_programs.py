@@ -1,9 +1,11 @@
 """Programs that have several loaders or ranks, look at one batch, or save in their own way."""
 
 import copy
+import gc
 import itertools
 import pickle
 import random
+import weakref
 
 import pytest
 import torch
@@ -256,3 +258,51 @@ def test_other_rank_never_gets_the_first_ranks_augmentations(given_rank_0s_state
     for field in (1, 2):
         draws = ({*torch.cat([batch[field] for batch in run]).tolist()} for run in (got, of_rank_0))
         assert set.isdisjoint(*draws)
+
+
+def assert_resumes(make, steps):
+    """Saves in the second epoch, and compares the rest of it and the third."""
+    seed(0)
+    list(loader := make())
+    list(itertools.islice(batches := iter(loader), steps))
+    state, expected = stored(loader.state_dict()), [*batches, *loader]
+    seed(1)
+    (resumed := make()).load_state_dict(state)
+    assert_same([*resumed, *resumed], expected)
+
+
+worker_rng = None
+
+
+def make_worker_rng(_):
+    global worker_rng
+    worker_rng = random.Random(stock.get_worker_info().seed)
+
+
+def two_draws():
+    return [worker_rng.random() for _ in range(2)]
+
+
+class DrawsByHelper(Noise):
+    def __getitem__(self, index):
+        return two_draws()
+
+
+def test_global_generator_that_a_worker_makes_and_a_helper_names():
+    def make():
+        loader = DataLoader(DrawsByHelper(), 2, worker_init_fn=make_worker_rng, num_workers=1)
+        loader.state_dict()  # which searches while there is no generator yet
+        return loader
+
+    assert_resumes(make, 2)
+
+
+def test_search_keeps_no_class_alive():
+    class Local(Noise):
+        pass
+
+    DataLoader(Local()).state_dict()
+    reference = weakref.ref(Local)
+    del Local
+    gc.collect()
+    assert reference() is None

@@ -9,8 +9,9 @@ import itertools
 import logging
 import random
 import types
+import weakref
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ from torch.utils import data
 from .random_states import KINDS, Path
 
 Members = dict[Any, object]
+_PlacesOf = Callable[[type], tuple[list[str], Members]]
 MISSING = object()
 
 # These draw from torch's generators alone, and only in their own `sampler` and `generator`.
@@ -46,24 +48,52 @@ _SHORT = 32  # A longer container may be the samples, so it is searched only if 
 _SAMPLED = 256
 
 
-def _globals_read_by(function: types.FunctionType) -> Iterator[tuple[dict[str, object], str]]:
-    return ((function.__globals__, name) for name in function.__code__.co_names)
+Namespaces = list[tuple[dict[str, object], set[str]]]  # modules' globals, and names in each
+_class_facts = weakref.WeakKeyDictionary[type, tuple[list[str], list[str], Namespaces]]()
 
 
-@functools.lru_cache(512)
-def _class_places(kind: type) -> tuple[list[str], list[tuple[Any, str]]]:
-    """Returns a class's slots, and where it and its methods keep generators for all instances."""
-    slots: list[str] = []
-    places: list[tuple[Any, str]] = []
-    for base in kind.__mro__[-2::-1]:
-        for name, member in vars(base).items():
-            if type(member) is types.MemberDescriptorType and not name.startswith("__"):
-                slots += [name] if "__slots__" in vars(base) else []
-            elif type(member) is types.FunctionType:
-                places += _globals_read_by(member)
-            else:
-                places.append((vars(base), name))
-    return slots, [(space, name) for space, name in places if _is_generator(space.get(name))]
+def _names_in(code: types.CodeType) -> set[str]:
+    inner = (each for each in code.co_consts if type(each) is types.CodeType)
+    return set(code.co_names).union(*map(_names_in, inner))
+
+
+def _globals_named_by(functions: list[types.FunctionType]) -> Namespaces:
+    """Returns the names that the functions use, and the helpers in their own modules too."""
+    found: dict[int, tuple[dict[str, object], set[str]]] = {}
+    while functions:
+        function = functions.pop()
+        space, names = found.setdefault(id(function.__globals__), (function.__globals__, set()))
+        for name in _names_in(function.__code__) - names:
+            names.add(name)
+            helper = space.get(name)
+            if type(helper) is types.FunctionType and helper.__globals__ is space:
+                functions.append(helper)
+    return list(found.values())
+
+
+def _generators_in(namespaces: Namespaces) -> Members:
+    named = ((n, space.get(n)) for space, names in namespaces for n in sorted(names & space.keys()))
+    return {name: value for name, value in named if _is_generator(value)}
+
+
+def _class_places(kind: type) -> tuple[list[str], Members]:
+    """Returns a class's slots, and the generators that it and its methods share now."""
+    if kind not in _class_facts:
+        members = [(n, each) for base in kind.__mro__[:-1] for n, each in vars(base).copy().items()]
+        slots = [
+            name
+            for name, each in members
+            if type(each) is types.MemberDescriptorType and not name.startswith("__")
+            if "__slots__" in vars(each.__objclass__)
+        ]
+        values = [name for name, each in members if each is None or _is_generator(each)]
+        methods = [each for _, each in members if type(each) is types.FunctionType]
+        _class_facts[kind] = slots, values, _globals_named_by(methods)
+    slots, values, namespaces = _class_facts[kind]
+    shared = ((name, vars(base).get(name)) for base in kind.__mro__[-2::-1] for name in values)
+    return slots, _generators_in(namespaces) | {
+        n: each for n, each in shared if _is_generator(each)
+    }
 
 
 def _is_generator(value: object) -> bool:
@@ -78,17 +108,17 @@ def attributes_of(owner: object) -> Members:
         return {}
 
 
-def _attributes(owner: object) -> Members:
+def _attributes(owner: object, places_of: _PlacesOf) -> Members:
     kind: type = type(owner)
     found = attributes_of(owner)
     if kind in TORCH_SAMPLERS:
         return {name: found[name] for name in ("sampler", "generator") if name in found}
-    slots, places = _class_places(kind)
+    slots, shared = places_of(kind)
     for name in slots:
         with contextlib.suppress(AttributeError):
             found[name] = object.__getattribute__(owner, name)
-    for space, name in places:
-        found.setdefault(name, space.get(name))
+    for key, generator in shared.items():
+        found.setdefault(key, generator)
     return found
 
 
@@ -97,8 +127,7 @@ def _captured_by(function: types.FunctionType) -> Members:
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with contextlib.suppress(ValueError):  # it has not been assigned yet
             found[name] = cell.cell_contents
-    read = ((name, space.get(name)) for space, name in _globals_read_by(function))
-    return found | {name: value for name, value in read if _is_generator(value)}
+    return found | _generators_in(_globals_named_by([function]))
 
 
 def _container_type(kind: type) -> Any:
@@ -106,7 +135,7 @@ def _container_type(kind: type) -> Any:
     return next((base for base in (dict, list, tuple, deque) if issubclass(kind, base)), None)
 
 
-def members_of(owner: Any, most: int | None = None) -> Members:
+def _members_of(owner: Any, places_of: _PlacesOf, most: int | None = None) -> Members:
     """Returns what the object refers to directly, with the first `most` of a container's items."""
     kind = type(owner)
     if kind is types.FunctionType:
@@ -116,14 +145,14 @@ def members_of(owner: Any, most: int | None = None) -> Members:
     if kind is functools.partial:
         return {"func": owner.func, "args": owner.args, "keywords": owner.keywords}
     if (base := _container_type(kind)) is None:
-        return _attributes(owner)
+        return _attributes(owner, places_of)
     items: Members
     if base is dict:
         pairs = enumerate(list(itertools.islice(dict.items(owner), most)))
         items = {key if type(key) in (str, int) else f"#{at}": item for at, (key, item) in pairs}
     else:
         items = dict(enumerate(itertools.islice(base.__iter__(owner), most)))
-    return items if kind is base else items | _attributes(owner)
+    return items if kind is base else items | _attributes(owner, places_of)
 
 
 class Search:
@@ -135,7 +164,7 @@ class Search:
 
     def __init__(self, visit: Callable[[object], None] | None = None) -> None:
         self.generators: dict[Path, object] = {}
-        self._visit = visit
+        self._visit, self._places_of = visit, functools.cache(_class_places)
         bound = random.getstate, np.random.get_state
         global_ones = torch.default_generator, *(getattr(each, "__self__", None) for each in bound)
         self._leads_to_one: dict[int, bool] = dict.fromkeys(map(id, global_ones), False)
@@ -156,13 +185,13 @@ class Search:
         if base is None and self._visit:
             self._visit(value)
         if length > _SHORT:
-            members = members_of(value, _SAMPLED)
+            members = _members_of(value, self._places_of, _SAMPLED)
             one_of_each = {type(member): key for key, member in reversed(members.items())}
             if not any(self.add(members[key], (*path, key)) for key in one_of_each.values()):
                 return False
         elif kind is base and not length:
             return False
-        for key, member in members_of(value).items():
+        for key, member in _members_of(value, self._places_of).items():
             found |= type(member) not in _SCALARS and self.add(member, (*path, key))
         self._leads_to_one[id(value)] = found
         return found
@@ -173,10 +202,11 @@ class Lookup:
 
     def __init__(self, roots: Members) -> None:
         self._members: dict[Path, Members] = {(): roots}
+        self._places_of = functools.cache(_class_places)
 
     def __call__(self, path: Path) -> object:
         """Returns the object at the path, or `MISSING`."""
         if (above := path[:-1]) not in self._members:
             owner = self(above)
-            self._members[above] = {} if owner is MISSING else members_of(owner)
+            self._members[above] = {} if owner is MISSING else _members_of(owner, self._places_of)
         return self._members[above].get(path[-1], MISSING)
