@@ -5,6 +5,7 @@ import gc
 import itertools
 import pickle
 import random
+import types
 import weakref
 
 import pytest
@@ -14,6 +15,7 @@ from torch.utils import data as stock
 import fastcollate
 from fastcollate import DataLoader
 from fastcollate._loader.resume import formats
+from fastcollate._loader.resume.search import Search
 from resuming import PERSISTENT, seed, stored
 from support import assert_same, modes
 
@@ -306,3 +308,11 @@ def test_search_keeps_no_class_alive():
     del Local
     gc.collect()
     assert reference() is None
+
+
+def test_samples_that_share_a_generator_are_not_all_searched():
+    rng, visited = random.Random(), []
+    search = Search(visited.append)
+    search.add([types.SimpleNamespace(rng=rng) for _ in range(20_000)], ("dataset",))
+    assert list(search.generators.values()) == [rng]
+    assert len(visited) < 2000

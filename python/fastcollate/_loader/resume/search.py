@@ -46,6 +46,7 @@ _OPAQUE = (
 _DEEPEST = 40
 _SHORT = 32  # A longer container may be the samples, so it is searched only if a few items pay.
 _SAMPLED = 256
+_MOST_BARREN = 1000
 
 
 Namespaces = list[tuple[dict[str, object], set[str]]]  # modules' globals, and names in each
@@ -191,8 +192,14 @@ class Search:
                 return False
         elif kind is base and not length:
             return False
+        barren = 0  # the items since one had a new generator: samples may all share one
         for key, member in _members_of(value, self._places_of).items():
-            found |= type(member) not in _SCALARS and self.add(member, (*path, key))
+            if type(member) not in _SCALARS:
+                count = len(self.generators)
+                found |= self.add(member, (*path, key))
+                barren = barren + 1 if len(self.generators) == count else 0
+                if barren > _MOST_BARREN and length > _MOST_BARREN:
+                    break
         self._leads_to_one[id(value)] = found
         return found
 
