@@ -316,3 +316,22 @@ def test_samples_that_share_a_generator_are_not_all_searched():
     search.add([types.SimpleNamespace(rng=rng) for _ in range(20_000)], ("dataset",))
     assert list(search.generators.values()) == [rng]
     assert len(visited) < 2000
+
+
+@modes("inline", "processes")
+def test_stream_whose_epoch_and_generator_cannot_be_read(mode):
+    class Entropy(random.Random):
+        def getstate(self):
+            raise NotImplementedError
+
+    class Stream(stock.IterableDataset):
+        rng = Entropy()
+
+        @property
+        def epoch(self):
+            raise RuntimeError("not attached to a trainer")
+
+        def __iter__(self):
+            return iter(range(8))
+
+    assert_resumes(lambda: DataLoader(Stream(), 2, **mode), 2)

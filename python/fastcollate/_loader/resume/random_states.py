@@ -50,10 +50,11 @@ def state_of(generator: Any) -> object:
         return generator.get_state().numpy().tobytes()
     if isinstance(generator, (np.random.Generator, np.random.BitGenerator)):
         return _without_arrays(_bits(generator).state)
-    if isinstance(generator, random.SystemRandom):
-        return None
     if hasattr(generator, "getstate"):
-        return generator.getstate()
+        try:
+            return generator.getstate()
+        except NotImplementedError:  # as from ``SystemRandom``
+            return None
     return _without_arrays(generator.get_state(legacy=False))
 
 

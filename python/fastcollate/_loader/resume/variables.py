@@ -55,7 +55,8 @@ class Counters:
         found = {name: attributes[name] for name in sorted(names)}
         # In a worker, a property may read shared memory that the loader's process sets.
         if "epoch" in attributes or (hasattr(type(owner), "epoch") and not get_worker_info()):
-            found["epoch"] = getattr(owner, "epoch", None)
+            with contextlib.suppress(Exception):  # Torch would not have run this property.
+                found["epoch"] = owner.epoch  # type: ignore[attr-defined]
         return {name: value for name, value in found.items() if type(value) is int}
 
 
