@@ -335,3 +335,18 @@ def test_stream_whose_epoch_and_generator_cannot_be_read(mode):
             return iter(range(8))
 
     assert_resumes(lambda: DataLoader(Stream(), 2, **mode), 2)
+
+
+class CountsEpochs(stock.IterableDataset):
+    def __init__(self):
+        self.passes = 0
+
+    def __iter__(self):
+        self.passes += 1
+        return iter(random.Random(self.passes).sample(range(8), 8))
+
+
+@modes("inline", persistent=PERSISTENT)
+@pytest.mark.parametrize("steps", [2, 6])
+def test_chained_streams_that_count_their_epochs(mode, steps):
+    assert_resumes(lambda: DataLoader(CountsEpochs() + CountsEpochs(), 2, **mode), steps)

@@ -95,6 +95,7 @@ class Variables:
         }
         if not isinstance(dataset := roots.get("dataset"), (IterDataPipe, type(None))):
             self._counting["dataset",] = dataset
+            self._counting |= _wrapped_streams(dataset, ("dataset",), {id(dataset)})
         for path, owner in self._counting.items():
             if path not in counters:
                 counters[path] = Counters(owner)
@@ -179,6 +180,27 @@ class Variables:
         if get_worker_info() or not all(isinstance(find(path), KINDS) for path in paths):
             with self.preserved(GLOBAL), contextlib.suppress(Exception):  # 0 may be no index
                 dataset[0]
+
+
+def _wrapped_streams(stream: object, path: Path, seen: set[int]) -> dict[Path, object]:
+    """Returns the streams inside one that does not save them itself, such as a ``ChainDataset``."""
+    found: dict[Path, object] = {}
+    if not isinstance(stream, IterableDataset) or is_stateful(stream):
+        return found
+    for name, value in attributes_of(stream).items():
+        members: dict[Path, object] = {(*path, name): value}
+        if (type(value) is list or type(value) is tuple) and any(map(_is_plain_stream, value[:1])):
+            members = {(*path, name, at): each for at, each in enumerate(value)}
+        for place, member in members.items():
+            if _is_plain_stream(member) and id(member) not in seen:
+                seen.add(id(member))
+                found |= {place: member} | _wrapped_streams(member, place, seen)
+    return found
+
+
+def _is_plain_stream(value: object) -> bool:
+    bases = type(value).__mro__
+    return IterableDataset in bases and IterDataPipe not in bases
 
 
 def _may_count(path: Path, owner: object) -> bool:
