@@ -350,3 +350,15 @@ class CountsEpochs(stock.IterableDataset):
 @pytest.mark.parametrize("steps", [2, 6])
 def test_chained_streams_that_count_their_epochs(mode, steps):
     assert_resumes(lambda: DataLoader(CountsEpochs() + CountsEpochs(), 2, **mode), steps)
+
+
+@modes("inline", persistent=PERSISTENT)
+def test_accelerates_shard_of_a_sampler_that_counts_its_epochs(mode):
+    accelerate = pytest.importorskip("accelerate.data_loader")
+
+    def make():
+        sampler = accelerate.SeedableRandomSampler(range(40), data_seed=3)
+        shard = accelerate.BatchSamplerShard(stock.BatchSampler(sampler, 2, False), 2, 0)
+        return DataLoader(Noise(40), batch_sampler=shard, **mode)
+
+    assert_resumes(make, 2)

@@ -116,7 +116,10 @@ class Checkpointer:
         if is_over and length is not None:
             # A resumed Lightning run asks for its iterator before it sets the sampler's epoch.
             for name in _epochs_set_from_outside(variables, state["random"]):
-                state["random"][name] += name[0] == "sampler"
+                if "batch_sampler" in name:  # Only its wrapper knows whether it gets that epoch.
+                    del state["random"][name]
+                else:
+                    state["random"][name] += name[0] == "sampler"
         if is_over or (loop is not None and loop.was_left_alone()):
             state["next"] = _start_of_next_epoch(config, progress)
         return formats.pack(copy.deepcopy(state))

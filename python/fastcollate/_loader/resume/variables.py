@@ -89,10 +89,11 @@ class Variables:
             for name, root in roots.items()
         }
         self._counters = counters
-        self._counting: dict[Path, object] = {
-            ("sampler",) * depth: sampler
-            for depth, sampler in enumerate(nested_samplers(roots.get("sampler")), 1)
-        }
+        self._counting = _samplers_from(roots.get("sampler"), ("sampler",))
+        for path, sampler in list(self._counting.items()):  # as Accelerate's shards wrap one
+            inner = attributes_of(sampler).get("batch_sampler")
+            if not (is_stateful(sampler) or any(inner is each for each in self._counting.values())):
+                self._counting |= _samplers_from(inner, (*path, "batch_sampler"))
         if not isinstance(dataset := roots.get("dataset"), (IterDataPipe, type(None))):
             self._counting["dataset",] = dataset
             self._counting |= _wrapped_streams(dataset, ("dataset",), {id(dataset)})
@@ -180,6 +181,11 @@ class Variables:
         if get_worker_info() or not all(isinstance(find(path), KINDS) for path in paths):
             with self.preserved(GLOBAL), contextlib.suppress(Exception):  # 0 may be no index
                 dataset[0]
+
+
+def _samplers_from(outermost: object, path: Path) -> dict[Path, object]:
+    """Returns the sampler at that path and those that it wraps, each under its own path."""
+    return {path + ("sampler",) * n: each for n, each in enumerate(nested_samplers(outermost))}
 
 
 def _wrapped_streams(stream: object, path: Path, seen: set[int]) -> dict[Path, object]:
