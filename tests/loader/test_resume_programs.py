@@ -7,6 +7,7 @@ import pickle
 import random
 import types
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -362,3 +363,10 @@ def test_accelerates_shard_of_a_sampler_that_counts_its_epochs(mode):
         return DataLoader(Noise(40), batch_sampler=shard, **mode)
 
     assert_resumes(make, 2)
+
+
+def test_sampler_that_is_a_mock():
+    sampler = mock.MagicMock()
+    sampler.__iter__.return_value = [3, 1, 2]
+    batches = DataLoader(range(4), 2, sampler=sampler)
+    assert [batch.tolist() for batch in batches] == [[3, 1], [2]]

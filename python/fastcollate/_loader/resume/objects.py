@@ -10,11 +10,15 @@ from torch import nn
 from ..._batch.comparing import same
 from ..._errors import UnsupportedError
 
+_DEEPEST = 16  # A mock makes up another ``sampler`` whenever it is asked for one.
+
 
 def nested_samplers(sampler: object) -> list[Any]:
     """Returns the sampler and those that it wraps, from the outside in."""
     found: list[object] = []
-    while sampler is not None and not any(sampler is each for each in found):
+    for _ in range(_DEEPEST):
+        if sampler is None or any(sampler is each for each in found):
+            break
         found.append(sampler)
         sampler = getattr(sampler, "sampler", None)
     return found
