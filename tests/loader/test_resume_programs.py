@@ -370,3 +370,21 @@ def test_sampler_that_is_a_mock():
     sampler.__iter__.return_value = [3, 1, 2]
     batches = DataLoader(range(4), 2, sampler=sampler)
     assert [batch.tolist() for batch in batches] == [[3, 1], [2]]
+
+
+def test_cache_that_changes_during_the_search():
+    dataset = Noise()
+    dataset.cache = dict.fromkeys(range(200))
+
+    def fill(*_):  # as another thread may, whenever garbage is collected
+        dataset.cache[len(dataset.cache)] = None
+
+    loader, thresholds = DataLoader(dataset), gc.get_threshold()
+    gc.callbacks.append(fill)
+    gc.set_threshold(1)
+    try:
+        state = loader.state_dict()
+    finally:
+        gc.set_threshold(*thresholds)
+        gc.callbacks.remove(fill)
+    assert ("dataset", "rng") in formats.unpack(state)["random"]

@@ -46,6 +46,7 @@ _OPAQUE = (
 _DEEPEST = 40
 _SHORT = 32  # A longer container may be the samples, so it is searched only if a few items pay.
 _SAMPLED = 256
+_ATTEMPTS = 8
 _MOST_BARREN = 1000
 
 
@@ -136,6 +137,17 @@ def _container_type(kind: type) -> Any:
     return next((base for base in (dict, list, tuple, deque) if issubclass(kind, base)), None)
 
 
+def _items_of(container: Any, base: Any, most: int | None) -> Members:
+    """Returns the container's first items, or nothing if another thread keeps changing it."""
+    for _ in range(_ATTEMPTS):
+        with contextlib.suppress(RuntimeError):  # Collecting garbage can let that thread run.
+            if base is not dict:
+                return dict(enumerate(itertools.islice(base.__iter__(container), most)))
+            pairs = enumerate(list(itertools.islice(dict.items(container), most)))
+            return {key if type(key) in (str, int) else f"#{at}": item for at, (key, item) in pairs}
+    return {}
+
+
 def _members_of(owner: Any, places_of: _PlacesOf, most: int | None = None) -> Members:
     """Returns what the object refers to directly, with the first `most` of a container's items."""
     kind = type(owner)
@@ -147,12 +159,7 @@ def _members_of(owner: Any, places_of: _PlacesOf, most: int | None = None) -> Me
         return {"func": owner.func, "args": owner.args, "keywords": owner.keywords}
     if (base := _container_type(kind)) is None:
         return _attributes(owner, places_of)
-    items: Members
-    if base is dict:
-        pairs = enumerate(list(itertools.islice(dict.items(owner), most)))
-        items = {key if type(key) in (str, int) else f"#{at}": item for at, (key, item) in pairs}
-    else:
-        items = dict(enumerate(itertools.islice(base.__iter__(owner), most)))
+    items = _items_of(owner, base, most)
     return items if kind is base else items | _attributes(owner, places_of)
 
 
