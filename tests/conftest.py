@@ -17,8 +17,8 @@ from torch.multiprocessing.reductions import shared_cache
 import fastcollate
 from fastcollate import _core
 from fastcollate._compat import tensors
-from fastcollate._datasets import early_copy
 from fastcollate._memory import fallbacks, pinning
+from fastcollate._readers import early_copy
 from support import lasting_worker
 
 settings.register_profile(

@@ -17,7 +17,7 @@ from ._errors import CollateError
 from ._images.transform import Transform
 from ._memory.settings import configure
 from ._memory.usage import empty_cache, stats
-from ._optimize import optimize
+from ._optimize_loader import optimize
 from ._tuning.api import tune
 
 __all__ = [

@@ -5,13 +5,16 @@ import types
 
 from ._batch.row_threads import RowThreadPool
 from ._dataloader import DataLoader
-from ._datasets.row_writer import FieldSpec
 from ._ipc import memmap
 from ._loader.iterator import StartupStats
+from ._optimize.proxy import twin_of
+from ._readers.row_writer import FieldSpec
 
 _MOVED = {
     "_datasets.crew.Crew": RowThreadPool,
     "_datasets.memmap._open": memmap._open,
+    "_datasets.row_writer.FieldSpec": FieldSpec,
+    "_datasets.twin.twin_of": twin_of,
     "_datasets.views._Spec": FieldSpec,
     "_loader.api.DataLoader": DataLoader,
     "_loader.iterator.Ledger": StartupStats,

@@ -9,8 +9,8 @@ import torch
 from torch.utils.data import DataLoader
 
 import fastcollate
-from fastcollate._collate.receiver import receiver_for
 from fastcollate._collate.replacement import Declined, Replacement
+from fastcollate._collate.request import request_for
 from fastcollate._collate.stand_in import state_of
 from support import assert_same
 
@@ -75,7 +75,7 @@ def test_function_keeps_its_name_and_signature():
 
 def test_copy_that_pins_shares_the_original_and_sets_nothing_on_it():
     function = Declining(original := Scaling())
-    pinning = receiver_for(function).always_pinning()
+    pinning = request_for(function).always_pinning()
     assert state_of(pinning)["original"] is original
-    assert [receiver_for(each).collate.pin_memory for each in (function, pinning)] == [None, True]
+    assert [request_for(each).collate.pin_memory for each in (function, pinning)] == [None, True]
     assert vars(original) == {}

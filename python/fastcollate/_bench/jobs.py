@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, Dataset
 from .._collate.api import Collate
 from .._collate.rules.stack import Stack
 from .._datasets.window import WindowDataset
-from .._optimize import optimize
+from .._optimize_loader import optimize
 from .datasets import FEATURE_BYTES, FEATURES, Table
 from .workload import OURS, START_METHOD, TORCH, Goal, Trial, Workload, epoch, tensors
 

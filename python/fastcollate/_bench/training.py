@@ -14,7 +14,7 @@ from torch import nn
 from torch.nn import functional
 from torch.utils.data import DataLoader
 
-from .._optimize import optimize
+from .._optimize_loader import optimize
 from . import images, jobs, library_jobs
 from .jobs import Loader, shuffled
 from .workload import OURS, START_METHOD, TORCH, Training, Trial, Workload

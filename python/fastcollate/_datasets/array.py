@@ -12,10 +12,10 @@ from .._batch.skeleton import IN_COLUMN, BatchSkeleton
 from .._collate.field import type_name
 from .._errors import ArgumentError, ArgumentTypeError
 from .._ipc import memmap
-from . import indices as index_tools
+from .._readers import indices as index_tools
+from .._readers.resolver import Arrays, Selector
 from .base import InPlaceDataset
 from .disk_arrays import DiskArray, wrap_if_on_disk
-from .wrappers import Arrays, Selector
 
 
 def _each(arrays: Arrays, function: Callable[[Any], Any]) -> Any:

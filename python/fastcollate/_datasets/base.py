@@ -12,15 +12,15 @@ from .._batch.columns import Indices
 from .._batch.row_threads import RowThreadPool
 from .._batch.skeleton import BatchSkeleton
 from .._collate.api import stack
-from .._collate.receiver import Receiver, receiver_for
+from .._collate.request import BatchRequest, request_for
 from .._compat import fetching, modes
 from .._eager import untraced
 from .._memory import fallbacks, placement
-from . import indices as index_tools
-from . import loading
-from .early_copy import EarlyCopy, load_plainly
-from .selecting import gathered_samples, select, select_own
-from .wrappers import KNOWN_DATASETS, OurDataset, Selector, unwrap
+from .._readers import indices as index_tools
+from .._readers import samples as loading
+from .._readers.columns import gathered_samples, select, select_own
+from .._readers.early_copy import EarlyCopy, load_plainly
+from .._readers.resolver import KNOWN_DATASETS, OurDataset, Selector, unwrap
 
 
 class InPlaceDataset(OurDataset):
@@ -42,29 +42,29 @@ class InPlaceDataset(OurDataset):
         indices = index_tools.of_batch(index, self)
         if indices is None:
             return self._sample(index)
-        receiver = receiver_for(stack)
-        samples = _select(self, indices) if receiver and len(indices) else None
+        request = request_for(stack)
+        samples = _select(self, indices) if request and len(indices) else None
         if samples is None:
-            samples = _load(self, index_tools.as_list(indices), receiver, transformed=False)
+            samples = _load(self, index_tools.as_list(indices), request, transformed=False)
         return stack(samples)
 
     def __getitems__(self, indices: Any) -> Any:
         """The samples. If only one of our collate functions will see the result, a skeleton."""
         if is_dynamo_compiling():
             return untraced(InPlaceDataset.__getitems__)(self, indices)
-        receiver = receiver_for(*fetching.receiving_collate_fn(self))
-        if receiver is None:
+        request = request_for(*fetching.receiving_collate_fn(self))
+        if request is None:
             _count_plain_batch()
         if type(indices) is not list and not isinstance(indices, Sized):
             indices = list(indices)
         transformed = type(self).__getitem__ is not InPlaceDataset.__getitem__
         inner = None if transformed else self._wrapped_dataset
         if inner is not None and not isinstance(inner, KNOWN_DATASETS):  # the usual case, quickly
-            return _load_unknown(self, inner, indices, self._row_threads, receiver)
-        selects = receiver and not transformed and len(indices)
+            return _load_unknown(self, inner, indices, self._row_threads, request)
+        selects = request and not transformed and len(indices)
         if selects and (skeleton := _select(self, indices)) is not None:
             return skeleton
-        return _load(self, indices, receiver, transformed)
+        return _load(self, indices, request, transformed)
 
 
 class ColumnDataset(InPlaceDataset):
@@ -97,7 +97,7 @@ def _select(dataset: InPlaceDataset, indices: object) -> BatchSkeleton | None:
 
 
 def _load(
-    owner: InPlaceDataset, indices: Sequence[Any], receiver: Receiver | None, transformed: bool
+    owner: InPlaceDataset, indices: Sequence[Any], request: BatchRequest | None, transformed: bool
 ) -> Any:
     """`transformed`: load through a subclass's ``__getitem__``."""
     if not len(indices):
@@ -106,23 +106,23 @@ def _load(
     if not transformed and (inner := owner._wrapped_dataset) is not None:
         dataset, indices, threads = unwrap(inner, indices, threads)
         if loading.loads_whole_batches(dataset):
-            return _load_unknown(owner, dataset, indices, threads, receiver)
+            return _load_unknown(owner, dataset, indices, threads, request)
     elif not transformed and owner._subclass_overrides("__getitem__"):  # which has called ours
         return list(map(owner._sample, indices))
-    if receiver is None and (samples := gathered_samples(dataset, indices)) is not None:
+    if request is None and (samples := gathered_samples(dataset, indices)) is not None:
         return samples
     indices = index_tools.as_given(indices)
     if (layout := loading.declared_layout(dataset, indices[0])) is None:
-        return _load_unknown(owner, dataset, indices, threads, receiver)
+        return _load_unknown(owner, dataset, indices, threads, request)
 
-    target = receiver.target() if receiver else placement.choose(pin_memory=False)
-    storing = Storing.ALL if receiver and not receiver.shows_values else Storing.NOTHING
+    target = request.target() if request else placement.choose(pin_memory=False)
+    storing = Storing.ALL if request and not request.shows_values else Storing.NOTHING
     buffer = BatchBuffer.allocate(layout, len(indices), target, storing)
     try:
         skeleton = buffer.finish(loading.fill_rows(dataset, indices, threads, buffer))
     finally:
         buffer.close()
-    return skeleton if receiver else skeleton.restore(skeleton.samples)
+    return skeleton if request else skeleton.restore(skeleton.samples)
 
 
 def _load_unknown(
@@ -130,7 +130,7 @@ def _load_unknown(
     dataset: object,
     indices: Sequence[Any],
     threads: RowThreadPool,
-    receiver: Receiver | None,
+    request: BatchRequest | None,
 ) -> Any:
     """From a dataset whose layout only its samples can tell."""
     if dataset is not owner and loading.loads_whole_batches(dataset):
@@ -138,6 +138,6 @@ def _load_unknown(
         return loading.load_together(dataset, indices)
     if type(indices) is not list:
         indices = list(indices)
-    if receiver is None or len(indices) < 2 or owner._early_copy.skips(len(indices)):
+    if request is None or len(indices) < 2 or owner._early_copy.skips(len(indices)):
         return load_plainly(dataset, indices, threads)
-    return owner._early_copy.load(dataset, indices, threads, receiver)
+    return owner._early_copy.load(dataset, indices, threads, request)

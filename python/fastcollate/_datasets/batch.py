@@ -8,8 +8,8 @@ from torch.utils.data import IterableDataset
 from .._batch.row_threads import RowThreadPool
 from .._collate.field import type_name
 from .._errors import ArgumentTypeError, threads_argument
+from .._readers.samples import load
 from .base import InPlaceDataset
-from .loading import load
 
 
 class BatchDataset(InPlaceDataset):

@@ -5,8 +5,8 @@ from typing import Any
 
 from .._batch.buffer import BatchBuffer
 from .._errors import ArgumentError
+from .._readers.row_writer import RowWriter, describe
 from .base import InPlaceDataset
-from .row_writer import RowWriter, describe
 
 
 class RowDataset(InPlaceDataset):

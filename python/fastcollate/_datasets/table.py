@@ -13,7 +13,7 @@ from .._batch.picked import Assembled, Form, Picked, ValueType, as_array, rows_o
 from .._batch.skeleton import BatchSkeleton
 from .._collate.field import type_name
 from .._errors import ArgumentError, ArgumentTypeError
-from . import indices as index_tools
+from .._readers import indices as index_tools
 from .base import ColumnDataset
 
 if TYPE_CHECKING:

@@ -12,8 +12,8 @@ from typing import Any
 
 from .._collate import adapters
 from .._collate.replacement import Replacement
-from .._datasets.images import ImageReader
-from .._datasets.wrappers import Selector
+from .._readers.images import ImageReader
+from .._readers.resolver import Selector
 
 _LIBRARIES = "datasets", "monai", "tensordict", "torch_geometric", "torchvision", "transformers"
 

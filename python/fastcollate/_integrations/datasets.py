@@ -6,7 +6,7 @@ from datasets import Dataset
 
 from .._batch.skeleton import BatchSkeleton
 from .._compat import libraries
-from .._datasets.wrappers import Selector, inherits
+from .._readers.resolver import Selector, inherits
 from .._tables.hugging_face import HuggingFaceTable, is_transformed
 
 

@@ -22,9 +22,9 @@ from .._collate.replacement import Declined, Replacement, as_samples
 from .._collate.stand_in import state_of
 from .._compat import graphs as pyg
 from .._compat import modes
-from .._datasets import indices as index_tools
-from .._datasets.wrappers import Selector
 from .._memory import fallbacks
+from .._readers import indices as index_tools
+from .._readers.resolver import Selector
 
 _SHIFTED_DTYPES = torch.int32, torch.int64
 _BLANK = Data()

@@ -17,9 +17,9 @@ from .. import _core
 from .._batch.columns import Column, Indices
 from .._collate.adapters import TensorAdapter
 from .._compat import modes
-from .._datasets.images import ImageReader, LabelledImages
 from .._images.kinds import Kind, Pillow
 from .._images.sources import Arrays, Files, Images, open_rgb
+from .._readers.images import ImageReader, LabelledImages
 
 
 class _Adapter(TensorAdapter):

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from .._collate.receiver import receiver_for
+from .._collate.request import request_for
 from .._compat import modes
 from .._compat.loaders import BaseIterator
 from .._eager import untraced
@@ -43,12 +43,12 @@ def _for_transfer(config: LoaderConfig) -> LoaderConfig:
         return config
     in_processes = config.num_workers > 0 and not config.uses_threads
     config = config.replace(pin_memory=False)  # torch's step would pin past the memory limit
-    receiver = None if in_processes else receiver_for(config.collate_fn)
+    request = None if in_processes else request_for(config.collate_fn)
     if not in_processes:  # torch pins by way of a device with a context, or makes one on device 0
         accelerator.copy_stream(device)
-    if receiver is None or receiver.collate.pin_memory is not None:
+    if request is None or request.collate.pin_memory is not None:
         return config
-    return config.replace(collate_fn=receiver.always_pinning())
+    return config.replace(collate_fn=request.always_pinning())
 
 
 def _open(config: LoaderConfig, progress: Progress) -> Source:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from .. import _core, _tree
-from .._collate.receiver import receiver_for
+from .._collate.request import request_for
 from .config import LoaderConfig
 
 
@@ -17,8 +17,8 @@ def collate_for_thread(config: LoaderConfig) -> Callable[[Any], Any]:
 
     A dataset that several threads read must be thread-safe, and so cannot refill anything.
     """
-    receiver = receiver_for(config.collate_fn)
-    always_copies = receiver is not None and not receiver.shows_values
+    request = request_for(config.collate_fn)
+    always_copies = request is not None and not request.shows_values
     if config.num_workers > 1 or always_copies or (config.batched and not config.is_iterable):
         return config.collate_fn
     return functools.partial(_collate_apart, config.collate_fn, config.batched)

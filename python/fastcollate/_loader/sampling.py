@@ -13,9 +13,8 @@ import torch
 from torch.utils.data import BatchSampler, RandomSampler, SequentialSampler
 
 from .._compat import modes
-from .._datasets.indices import SampledIndices
-from .._datasets.twin import is_twin
-from .._datasets.wrappers import as_ours
+from .._readers.indices import SampledIndices
+from .._readers.resolver import as_ours
 
 
 class _ArraySampler:
@@ -83,7 +82,9 @@ def as_arrays(sampler: Iterable[Any], dataset: object) -> Iterable[Any]:
     if type(sampler) is not BatchSampler:
         return sampler
     ours = as_ours(dataset)
-    gathers = is_twin(dataset) or (ours is not None and (ours._gathered_arrays or ours._selector))
+    gathers = hasattr(dataset, "_fastcollate_source") or (
+        ours is not None and (ours._gathered_arrays or ours._selector)
+    )
     usual = type(sampler.sampler) in (RandomSampler, SequentialSampler)
     agrees = gathers and usual and _agrees_with_torch(sampler.drop_last)
     return _ArraySampler(sampler) if agrees else sampler

@@ -19,17 +19,17 @@ from .. import _core
 from .._batch.buffer import BatchBuffer, BufferLoan, Storing
 from .._batch.layout import Layout, infer_layout, without_aliased
 from .._collate.field import type_name
-from .._collate.receiver import has_handler, receiver_for
+from .._collate.request import has_handler, request_for
 from .._compat import thread_generators
 from .._compat.loaders import pin_batch
 from .._compat.thread_generators import Seeded
-from .._datasets import indices as index_tools
-from .._datasets import loading
-from .._datasets.selecting import gathered_samples
-from .._datasets.wrappers import unwrap
 from .._errors import UnsupportedError
 from .._ipc import sample_pickler
 from .._memory import fallbacks, pinning, placement, settings
+from .._readers import indices as index_tools
+from .._readers import samples as loading
+from .._readers.columns import gathered_samples
+from .._readers.resolver import unwrap
 from .config import LoaderConfig
 from .resume.progress import Progress
 from .resume.readers import Marked
@@ -126,8 +126,8 @@ class SplitScheduler(Scheduler):
         self._late_failure: Failure | None = None
         self._shared = not config.uses_threads
         self._pins = config.pin_memory and pinning.possible()
-        self._receiver = receiver = receiver_for(config.collate_fn, self._pins)
-        if receiver and not receiver.shows_values:
+        self._request = request = request_for(config.collate_fn, self._pins)
+        if request and not request.shows_values:
             self._storing = Storing.ALL
         else:  # samples from another process are copies anyway
             self._storing = Storing.EXACT if self._shared else Storing.NOTHING
@@ -184,7 +184,7 @@ class SplitScheduler(Scheduler):
         if self._shared:
             return _core.Target(settings.share().threads, True)
         with placement.as_in_worker():
-            return self._receiver.target() if self._receiver else placement.choose(pin_memory=False)
+            return self._request.target() if self._request else placement.choose(pin_memory=False)
 
     def _layout_for(self, batch: _Batch) -> Layout:
         """A small field travels faster with its sample."""
@@ -284,7 +284,7 @@ class SplitScheduler(Scheduler):
             misfits = {path for path, rows in batch.buffer.misfits.items() if 2 * rows < present}
             self._layout = {path: f for path, f in self._layout.items() if path not in misfits}
         collate = self.config.collate_fn
-        ours = receiver_for(collate, self._pins)
+        ours = request_for(collate, self._pins)
         if not (ours and ours.only_stacks and skeleton.columns):
             self._start()  # so that the workers load while this process collates
         try:

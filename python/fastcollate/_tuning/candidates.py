@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from torch.utils.data import DataLoader, default_collate
 
 from .._collate.api import stack
+from .._optimize.plan import choose_collate_fn, choose_dataset
 from . import trial
-from .replacing import choose_collate_fn, choose_dataset
 from .search import Result, Search
 from .trial import Settings
 

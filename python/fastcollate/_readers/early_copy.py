@@ -14,8 +14,8 @@ from .._batch.columns import BufferRows
 from .._batch.layout import Layout, infer_layout, overlap
 from .._batch.row_threads import RowThreadPool
 from .._batch.skeleton import BatchSkeleton
-from .._collate.receiver import Receiver
-from .loading import fill_rows, load_each
+from .._collate.request import BatchRequest
+from .samples import fill_rows, load_each
 
 LEAST_ROW_BYTES = 64 << 10
 LEAST_FIELD_BYTES = 8 << 20  # of all rows; a smaller field's samples stay in cache anyway
@@ -42,21 +42,21 @@ class EarlyCopy:
         return True
 
     def load(
-        self, dataset: object, indices: Sequence[Any], threads: RowThreadPool, receiver: Receiver
+        self, dataset: object, indices: Sequence[Any], threads: RowThreadPool, request: BatchRequest
     ) -> BatchSkeleton | list[Any]:
         count = len(indices)
         # The first samples give the layout. Threads would have to wait for the slowest of those.
-        rules = receiver.collate.fields.get((), receiver.collate)  # a bare rule's Collate is new
+        rules = request.collate.fields.get((), request.collate)  # a bare rule's Collate is new
         last_rules, layout = self._last
         known = layout if threads.threads > 1 and rules is last_rules else {}
         first = 0 if known else max(2, threads.threads)
         samples = fill_rows(dataset, indices[:first], threads, BatchBuffer({}))
-        layout = known or _worth_copying(samples, count, receiver)
+        layout = known or _worth_copying(samples, count, request)
         if not layout:
             self._note(False, count)
             return samples + load_plainly(dataset, indices[first:], threads)
 
-        buffer = BatchBuffer.allocate(layout, count, receiver.target())
+        buffer = BatchBuffer.allocate(layout, count, request.target())
         try:
             samples = list(map(buffer.store, range(first), samples))
             samples += fill_rows(dataset, indices[first:], threads, buffer, first)
@@ -88,7 +88,7 @@ def _memory_was_reused(rows: BufferRows, threads: RowThreadPool) -> bool:
     return len(places) <= len(rows.read_from) // 2 + threads.threads
 
 
-def _worth_copying(samples: list[Any], count: int, receiver: Receiver) -> Layout:
+def _worth_copying(samples: list[Any], count: int, request: BatchRequest) -> Layout:
     samples = [sample for sample in samples if sample is not None]
     if len(samples) < 2:
         return {}
@@ -99,4 +99,4 @@ def _worth_copying(samples: list[Any], count: int, receiver: Receiver) -> Layout
         for path, field in layout.items()
         if not overlap(_tree.find(samples[0], path), _tree.find(samples[1], path))
     }
-    return apart and receiver.stacked_fields(apart, samples[0])
+    return apart and request.stacked_fields(apart, samples[0])

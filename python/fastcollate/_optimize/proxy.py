@@ -12,14 +12,14 @@ from typing import Any
 
 from torch.compiler import is_dynamo_compiling
 
-from .._collate.receiver import Receiver, receiver_for
+from .._collate.request import BatchRequest, request_for
 from .._compat import fetching
 from .._eager import untraced
 from .._memory import fallbacks
-from . import indices as index_tools
-from . import loading
-from .images import load_images
-from .selecting import select
+from .._readers import indices as index_tools
+from .._readers import samples as loading
+from .._readers.columns import select
+from .._readers.images import load_images
 
 # Gives a dataset's `Selector` or `ImageReader`. It must be a module's function, so that it pickles.
 Find = Callable[[Any], Any]
@@ -37,13 +37,13 @@ class _Source:
             self._found[id(dataset)] = dataset, self.find(dataset)
         return self._found[id(dataset)][1]
 
-    def load(self, indices: Any, receiver: Receiver | None) -> Any:
+    def load(self, indices: Any, request: BatchRequest | None) -> Any:
         """None if the original must."""
         if not ((isinstance(indices, list) or index_tools.is_array(indices)) and len(indices)):
             return None
         if self.has_images:
-            return load_images(self.original, indices, self._of, receiver)
-        if receiver is None:
+            return load_images(self.original, indices, self._of, request)
+        if request is None:
             fallbacks.count(
                 "batch not built in place", "collate_fn is not the optimized one itself"
             )
@@ -55,7 +55,7 @@ def _getitems(self: Any, indices: Any) -> Any:
     if is_dynamo_compiling():
         return untraced(_getitems)(self, indices)
     source: _Source = self._fastcollate_source
-    samples = source.load(indices, receiver_for(*fetching.receiving_collate_fn(self)))
+    samples = source.load(indices, request_for(*fetching.receiving_collate_fn(self)))
     if samples is not None:
         return samples
     if isinstance(indices, index_tools.SampledIndices):

@@ -11,15 +11,15 @@ from .._batch.columns import BufferRows, Indices, NativeColumn, ValueColumn
 from .._batch.layout import FieldLayout
 from .._batch.picked import scratch
 from .._batch.skeleton import IN_COLUMN, BatchSkeleton
-from .._collate.receiver import Receiver
+from .._collate.request import BatchRequest
 from .._compat import collation
 from .._errors import add_context
 from .._images.batch import Group, render_batch
 from .._images.pipeline import Pipeline
 from .._images.sources import Images
 from .._tree import Path
-from .selecting import by_member, inside, mapped
-from .wrappers import inherits
+from .columns import by_member, inside, mapped
+from .resolver import inherits
 
 
 class LabelledImages(NamedTuple):
@@ -50,9 +50,9 @@ def load_images(
     dataset: object,
     indices: Any,
     reader_of: Callable[[object], ImageReader | None],
-    receiver: Receiver | None,
+    request: BatchRequest | None,
 ) -> BatchSkeleton | list[Any] | None:
-    """A skeleton only if there is a receiver. None if the dataset must load the samples itself."""
+    """A skeleton only if there is a request. None if the dataset must load the samples itself."""
     count, groups, found = len(indices), [], []
     for leaf, own, rows in _leaves(dataset, indices, np.arange(count, dtype=np.int64)):
         reader = None if own is None else reader_of(leaf)
@@ -71,8 +71,8 @@ def load_images(
 
     labels: list[Any] = []
     transforms_labels = any(read.target_transform is not None for read in found)
-    target = receiver.target() if receiver else scratch()
-    as_samples = receiver is None or receiver.shows_values
+    target = request.target() if request else scratch()
+    as_samples = request is None or request.shows_values
     after_row = (lambda row: labels.append(label(row))) if transforms_labels else None
     if (done := render_batch(groups, target, after_row, as_samples)) is None:
         groups[0].pipeline.count_as_fallback()
@@ -84,7 +84,7 @@ def load_images(
     if not transforms_labels:
         labels = found[0].labels if len(found) == 1 else list(map(label, range(count)))
 
-    only_stacks = receiver and receiver.only_stacks and not collation.anything_registered()
+    only_stacks = request and request.only_stacks and not collation.anything_registered()
     is_plain = done.kind.form is torch.Tensor or (only_stacks and done.stacks_to_plain_tensor())
     if as_samples or not is_plain:
         return list(zip(done.samples(), labels, strict=True))

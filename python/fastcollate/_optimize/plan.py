@@ -8,12 +8,12 @@ from torch.utils.data import ConcatDataset, IterableDataset, TensorDataset
 from .. import _integrations
 from .._collate.api import DefaultCollate
 from .._collate.intercepting import Intercepting
-from .._collate.receiver import is_ours
 from .._collate.replacement import Replacement
+from .._collate.request import is_ours
 from .._collate.stand_in import name_of
-from .._datasets.twin import is_twin, twin_of
-from .._datasets.wrappers import OurDataset, as_ours, inherits, inner_dataset
 from .._images.pipeline import Pipeline
+from .._optimize.proxy import is_twin, twin_of
+from .._readers.resolver import OurDataset, as_ours, inherits, inner_dataset
 
 
 def choose_collate_fn(loader: torch_data.DataLoader[Any]) -> tuple[Any, str]:

@@ -14,8 +14,8 @@ from .._batch.layout import Layout
 from .._batch.row_threads import RowThreadPool
 from .._errors import add_context
 from . import indices as index_tools
+from .resolver import OurDataset, as_ours, inherits, locate
 from .row_writer import RowWriter
-from .wrappers import OurDataset, as_ours, inherits, locate
 
 
 def _add_index(error: Exception, dataset: object, index: object) -> None:

@@ -11,7 +11,7 @@ from .._batch.columns import Indices, Selection
 from .._batch.picked import Form, TypedColumn, merged
 from .._batch.skeleton import IN_COLUMN, BatchSkeleton
 from . import indices as index_tools
-from .wrappers import Arrays, OurDataset, Selector, as_ours, inherits, inner_dataset
+from .resolver import Arrays, OurDataset, Selector, as_ours, inherits, inner_dataset
 
 SelectorOf = Callable[[object], Selector | None]
 

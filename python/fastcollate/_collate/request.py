@@ -19,7 +19,7 @@ _KEEPING = Collate(default=Keep())
 _KEEPING_PINNED = Collate(default=Keep(), pin_memory=True)
 
 
-class Receiver(NamedTuple):
+class BatchRequest(NamedTuple):
     """One of our collate functions, which takes a `BatchSkeleton` in place of the samples."""
 
     collate: Collate
@@ -96,11 +96,11 @@ def is_ours(collate_fn: object) -> bool:
     return _as_collate(collate_fn) is not None
 
 
-def receiver_for(collate_fn: object, loader_pins: bool = False) -> Receiver | None:
+def request_for(collate_fn: object, loader_pins: bool = False) -> BatchRequest | None:
     """None unless the function is ours and unchanged, and may copy natively just now."""
     if (collate := _as_collate(collate_fn)) is None:
         return None
     if modes.torch_is_watching():
         return None
     replacement = collate_fn if isinstance(collate_fn, Replacement) else None
-    return Receiver(collate, loader_pins, replacement)
+    return BatchRequest(collate, loader_pins, replacement)

@@ -8,10 +8,10 @@ from torch.utils.data import IterableDataset
 
 from ._collate.field import type_name
 from ._dataloader import DataLoader
-from ._datasets.twin import is_twin
 from ._errors import ArgumentTypeError
 from ._loader.config import PASSED_ON
-from ._tuning.replacing import choose_collate_fn, choose_dataset
+from ._optimize.plan import choose_collate_fn, choose_dataset
+from ._optimize.proxy import is_twin
 
 _Sample = TypeVar("_Sample")
 _HARMLESS = ("__init__", "__repr__", "__str__", "__class_getitem__", "__annotate_func__")

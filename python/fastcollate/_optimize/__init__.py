@@ -1,0 +1,1 @@
+"""Decides how `optimize` makes a loader's batches, and explains that."""
