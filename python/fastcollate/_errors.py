@@ -80,6 +80,18 @@ class CompatibilityError(CollateError, RuntimeError):
     """A feature needs a private name that this version of torch or Python lacks."""
 
 
+class Declined(Exception):
+    """A fast path does not apply, so the code that it replaces must run. Users never see this.
+
+    The message is the cause. `advice` names a change that would let the path apply, and that would
+    not change the batches.
+    """
+
+    def __init__(self, cause: str, advice: str = "") -> None:
+        super().__init__(cause)
+        self.advice = advice
+
+
 def add_context(error: BaseException, context: str) -> None:
     """Adds a line to an error of the user's, whose type and traceback stay."""
     if sys.version_info >= (3, 11):

@@ -10,8 +10,7 @@ from ._collate.field import type_name
 from ._dataloader import DataLoader
 from ._errors import ArgumentTypeError
 from ._loader.config import PASSED_ON
-from ._optimize.plan import choose_collate_fn, choose_dataset
-from ._optimize.proxy import is_twin
+from ._optimize.plan import Plan
 
 _Sample = TypeVar("_Sample")
 _HARMLESS = ("__init__", "__repr__", "__str__", "__class_getitem__", "__annotate_func__")
@@ -29,32 +28,48 @@ def optimize(
 
     Args:
         loader: Torch's loader or ours.
-        explain: Print what changed, what did not, and what would gain more.
+        explain: Print the plan: for each part, what runs natively, what does not, and the one
+            change that would gain most.
 
     Returns:
         A `fastcollate.DataLoader`. But if the class of `loader` has methods of its own, such as
             ``__iter__``, then `loader` itself, which gains no ``state_dict``.
     """
     if not isinstance(loader, torch_data.DataLoader):
-        raise ArgumentTypeError(f"expected a DataLoader, got {type_name(loader)}")
-    result = cast("DataLoader[_Sample]", loader)
+        raise ArgumentTypeError(
+            f"expected a DataLoader, got {type_name(loader)}.{_what_to_pass(loader)}"
+        )
     if own := _own_methods(type(loader)):
-        notes = {
-            "loader": f"kept as it is: {type(loader).__name__} has its own {', '.join(own[:3])}. "
-            "If a framework made it from a loader of yours, optimize that one first."
-        }
-    else:
-        collate_fn, collate_note = choose_collate_fn(loader)
-        dataset, dataset_note = choose_dataset(loader, collate_fn)
-        result = _rebuilt(loader, dataset, collate_fn)
-        notes = {"dataset": dataset_note, "collate_fn": collate_note, "loader": _advice(result)}
+        if explain:
+            print(
+                f"loader: kept as it is, because {type(loader).__name__} has its own "
+                f"{', '.join(own[:3])}.\n  to gain most: If a framework made it from a loader of "
+                "yours, optimize that one first."
+            )
+        return cast("DataLoader[_Sample]", loader)
+    plan = Plan(loader)
     if explain:
-        print("\n".join(f"{part}: {note}" for part, note in notes.items()))
-    return result
+        print(plan.explanation())
+    return _rebuilt(loader, plan.dataset, plan.collate_fn)
+
+
+def _what_to_pass(wrapper: object) -> str:
+    """Returns advice for an object that holds or builds loaders, or else an empty string."""
+    for name, value in getattr(wrapper, "__dict__", {}).items():
+        if isinstance(value, torch_data.DataLoader):
+            return f"\nOptimize the loader inside it: x.{name} = fastcollate.optimize(x.{name})."
+    if hasattr(type(wrapper), "get_train_dataloader"):
+        return (
+            "\nIt builds its own loader. Make fast = fastcollate.optimize(DataLoader(dataset, "
+            "collate_fn=collator)), and give it fast.dataset and fast.collate_fn."
+        )
+    if hasattr(type(wrapper), "train_dataloader"):
+        return "\nOptimize the loader that you give it, or that train_dataloader() returns."
+    return ""
 
 
 def _own_methods(kind: type) -> list[str]:
-    """Those that a rebuilt loader would lose."""
+    """Returns the names of a loader class's methods that a rebuilt loader would lose."""
     classes = (base for base in kind.__mro__ if base not in DataLoader.__mro__)
     return [
         name
@@ -90,12 +105,3 @@ def _rebuilt(loader: torch_data.DataLoader[Any], dataset: Any, collate_fn: Any) 
     if isinstance(loader, DataLoader):
         loader._checkpointer.share_loaded_state(result._checkpointer)
     return result
-
-
-def _advice(loader: DataLoader[Any]) -> str:
-    note = "a fastcollate.DataLoader with the same arguments and sampler."
-    if vars(loader)["num_workers"] and is_twin(loader.dataset):
-        return f"{note} A batch that is wholly native is often as fast with num_workers=0."
-    if vars(loader)["num_workers"] and not loader.persistent_workers:
-        return f"{note} persistent_workers=True would start its workers only once."
-    return f"{note} fastcollate.tune(loader) finds its best worker count."

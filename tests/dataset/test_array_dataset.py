@@ -23,7 +23,15 @@ from fastcollate import (
 )
 from fastcollate._batch.columns import Selection
 from strategies import NUMPY_DTYPES, plain, random_ndarray, seeds, shapes
-from support import Counts, assert_same, fetch, linux_only, modes, replaces_mapped_files
+from support import (
+    Counts,
+    assert_same,
+    fetch,
+    forbid_calls,
+    linux_only,
+    modes,
+    replaces_mapped_files,
+)
 
 
 @given(seeds, shapes.filter(lambda shape: shape and shape[0]), st.sampled_from(NUMPY_DTYPES))
@@ -119,7 +127,7 @@ def test_batch_dataset_gathers_tensor_datasets(name, monkeypatch):
     indices = [*range(len(dataset) - 1, -len(dataset), -3), 0]
     expected = default_collate([dataset[i] for i in indices])
     if name in GATHERED:
-        monkeypatch.setattr(TensorDataset, "__getitem__", None)
+        forbid_calls(monkeypatch, TensorDataset.__getitem__)
     assert_same(fetch(BatchDataset(dataset), indices), expected)
     with pytest.raises(IndexError, match="index 1000 "):
         BatchDataset(dataset)[[0, 1000]]

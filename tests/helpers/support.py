@@ -66,6 +66,12 @@ def assert_same(actual, expected):
         assert actual == expected
 
 
+def forbid_calls(monkeypatch, function):
+    """Makes a library's function raise, though it stays the very object: so it is not patched."""
+    failing = (lambda *_, **__: 1 / 0).__code__.replace(co_freevars=function.__code__.co_freevars)
+    monkeypatch.setattr(function, "__code__", failing)
+
+
 def outcome(function, *arguments):
     """Its result, or the type and message of its error."""
     try:

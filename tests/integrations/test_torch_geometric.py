@@ -6,7 +6,7 @@ from torch.utils.data import ConcatDataset, Subset
 
 import fastcollate
 from optimized import assert_equivalent
-from support import assert_same, everywhere, outcome
+from support import assert_same, everywhere, forbid_calls, outcome
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
@@ -116,7 +116,7 @@ def test_batch_is_pygs(pyg, name, in_memory, options):
 def test_stored_graphs_are_gathered(pyg, view, monkeypatch):
     check(pyg, view(stored(pyg, graphs(pyg))))
     fast = fastcollate.optimize(pyg.loader.DataLoader(view(stored(pyg, graphs(pyg))), 6))
-    monkeypatch.setattr(pyg.data.InMemoryDataset, "get", lambda *_: 1 / 0)
+    forbid_calls(monkeypatch, pyg.data.InMemoryDataset.get)
     assert sum(batch.num_graphs for batch in fast) == len(fast.dataset)
 
 

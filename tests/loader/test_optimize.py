@@ -10,7 +10,7 @@ from torch.utils.data import ConcatDataset, DataLoader, Subset, TensorDataset, d
 import fastcollate
 from fastcollate import optimize
 from optimized import assert_equivalent, epochs
-from support import Numbered, NumberedStream, assert_same, modes
+from support import Numbered, NumberedStream, assert_same, forbid_calls, modes
 
 
 def table(rows=50):
@@ -20,7 +20,7 @@ def table(rows=50):
 @pytest.fixture
 def no_single_samples(monkeypatch):
     """Call it, and TensorDataset's own loading fails."""
-    return lambda: monkeypatch.setattr(TensorDataset, "__getitem__", lambda *_: 1 / 0)
+    return lambda: forbid_calls(monkeypatch, TensorDataset.__getitem__)
 
 
 ARGUMENTS = {
@@ -199,11 +199,11 @@ def test_explain_gives_each_decision_and_what_would_gain_more(capsys):
     optimize(DataLoader(Numbered(), 8, collate_fn=len), explain=True)
     printed = capsys.readouterr().out
     for words in (
-        "TensorDataset is gathered",
+        "dataset: TensorDataset\n  native: its rows are gathered",
         "fastcollate.stack",
-        "Numbered is kept",
+        "dataset: Numbered\n  not native: its own code makes each sample",
         "TableDataset",
-        "len runs as it is",
+        "not native: the rest runs as it is",
     ):
         assert words in printed
 

@@ -9,12 +9,9 @@ from .. import _core
 from .._batch.skeleton import BatchSkeleton
 from .._compat import fetching, modes
 from .._eager import untraced
+from .._errors import Declined
 from .._memory import fallbacks, placement
 from .stand_in import StandIn, state_of
-
-
-class Declined(Exception):
-    """The original must collate these samples. The message is the cause."""
 
 
 class Replacement(StandIn):

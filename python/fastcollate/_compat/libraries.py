@@ -56,8 +56,7 @@ def _keeps(kind: type, base: type, *names: str) -> bool:
     return all(getattr(kind, name, None) is getattr(base, name, False) for name in names)
 
 
-def indexes_like(dataset_class: type, base: type) -> bool:
-    return _keeps(dataset_class, base, "_getitem")
+HUGGING_FACE_INDEXING = ("_getitem",)  # the private methods through which a dataset gives rows
 
 
 def pads_like(tokenizer_class: type, base: type) -> bool:

@@ -13,18 +13,19 @@ from .._collate.field import type_name
 from .._errors import ArgumentError, ArgumentTypeError
 from .._ipc import memmap
 from .._readers import indices as index_tools
-from .._readers.resolver import Arrays, Selector
+from .._readers.columns import ArrayReader, ColumnReader, SampleOfArrays
+from .._readers.protocol import Reader
 from .base import InPlaceDataset
 from .disk_arrays import DiskArray, wrap_if_on_disk
 
 
-def _each(arrays: Arrays, function: Callable[[Any], Any]) -> Any:
+def _each(arrays: SampleOfArrays, function: Callable[[Any], Any]) -> Any:
     if isinstance(arrays, tuple):
         return tuple(map(function, arrays))
     return {name: function(array) for name, array in arrays.items()}
 
 
-def _labelled(arrays: Arrays) -> dict[Any, Any]:
+def _labelled(arrays: SampleOfArrays) -> dict[Any, Any]:
     """Returns the arrays by their names, or by their positions."""
     return dict(enumerate(arrays)) if isinstance(arrays, tuple) else arrays
 
@@ -57,7 +58,7 @@ class ArrayDataset(InPlaceDataset):
     def __init__(self, /, *arrays: Any, **named_arrays: Any) -> None:
         if bool(arrays) == bool(named_arrays):
             raise ArgumentTypeError("expected one or more arrays, either all named or none of them")
-        self.arrays: Arrays = _each(named_arrays or arrays, wrap_if_on_disk)
+        self.arrays: SampleOfArrays = _each(named_arrays or arrays, wrap_if_on_disk)
         labelled = _labelled(self.arrays)
         for key, array in labelled.items():
             if not isinstance(array, (torch.Tensor, np.ndarray, DiskArray)):
@@ -77,13 +78,10 @@ class ArrayDataset(InPlaceDataset):
         first = arrays[0] if isinstance(arrays, tuple) else next(iter(arrays.values()))
         return int(first.shape[0])
 
-    @property
-    def _gathered_arrays(self) -> Arrays | None:
-        return None if self._reads_from_disk else self.arrays
-
-    @property
-    def _selector(self) -> Selector | None:
-        return self._select_from_disk if self._reads_from_disk else None
+    def _reader(self) -> Reader:
+        if self._reads_from_disk:
+            return ColumnReader(self, self._select_from_disk)
+        return ArrayReader(self.arrays, copies=True)
 
     def _select_from_disk(self, indices: Indices) -> BatchSkeleton:
         rows, order = np.unique(indices, return_inverse=True)

@@ -1,15 +1,24 @@
 """`BatchDataset`."""
 
+import contextlib
 import copy
+import functools
 from typing import Any, SupportsIndex
 
-from torch.utils.data import IterableDataset
+from torch.utils.data import IterableDataset, TensorDataset
 
 from .._batch.row_threads import RowThreadPool
 from .._collate.field import type_name
-from .._errors import ArgumentTypeError, threads_argument
-from .._readers.samples import load
+from .._collate.request import BatchRequest
+from .._errors import ArgumentTypeError, Declined, threads_argument
+from .._readers.indices import SampledIndices
+from .._readers.leaves import LeafReaders
+from .._readers.protocol import Batch
+from .._readers.resolver import MAY_WRAP, unwrap_subsets
+from .._readers.samples import SampleReader, load, load_together, loads_whole_batches
 from .base import InPlaceDataset
+
+_MAY_HAVE_READERS = *MAY_WRAP, TensorDataset
 
 
 class BatchDataset(InPlaceDataset):
@@ -46,20 +55,39 @@ class BatchDataset(InPlaceDataset):
 
     def _wrap(self, dataset: object) -> None:
         vars(self)["dataset"] = dataset
-        vars(self).pop("_early_copy", None)
+        for name in ("_early_copy", "_readers"):
+            vars(self).pop(name, None)
         # From Python 3.12, a check against a protocol, such as torchdata's, skips __getattr__.
         for name in ("state_dict", "load_state_dict"):
             vars(self).pop(name, None)
             if hasattr(dataset, name) and not hasattr(type(self), name):
                 vars(self)[name] = getattr(dataset, name)
 
-    @property
-    def _wrapped_dataset(self) -> Any:
-        return self.dataset
+    def _wrapped(self) -> tuple[object, RowThreadPool]:
+        return self.dataset, self._crew
 
-    @property
-    def _row_threads(self) -> RowThreadPool:
-        return self._crew
+    @functools.cached_property
+    def _readers(self) -> LeafReaders:
+        return LeafReaders(self.dataset)
+
+    def _read(self, indices: Any, request: BatchRequest | None) -> Batch:
+        dataset, threads = self.dataset, self._crew
+        if not len(indices):
+            return []
+        if request and isinstance(dataset, _MAY_HAVE_READERS):
+            with contextlib.suppress(Declined):  # Loading the samples one by one is our usual way.
+                return self._readers.read(indices, request)
+        if type(indices) is SampledIndices:
+            indices = indices.tolist()
+        if isinstance(dataset, MAY_WRAP):
+            dataset, indices, threads = unwrap_subsets(dataset, indices, threads)
+        if loads_whole_batches(dataset):
+            # They then all exist, so copying them here would gain nothing over the collate's copy.
+            return load_together(dataset, indices)  # type: ignore[no-any-return]
+        return SampleReader(dataset, threads, self._early_copy).read(indices, request)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_readers"}
 
     @property
     def threads(self) -> int:

@@ -4,8 +4,11 @@ import functools
 from typing import Any
 
 from .._batch.buffer import BatchBuffer
+from .._collate.request import BatchRequest
 from .._errors import ArgumentError
+from .._readers.protocol import Batch, Reader
 from .._readers.row_writer import RowWriter, describe
+from .._readers.samples import SampleReader
 from .base import InPlaceDataset
 
 
@@ -43,6 +46,14 @@ class RowDataset(InPlaceDataset):
     @functools.cached_property
     def _row_writer(self) -> RowWriter:
         return RowWriter(self.__described, self.__zero, self.__check)
+
+    def _reader(self) -> Reader:
+        return SampleReader(self, writer=self._row_writer)
+
+    def _read(self, indices: Any, request: BatchRequest | None) -> Batch:
+        if self._overrides("__getitem__", "__getitems__"):  # which has called ours
+            return list(map(self._sample, indices))
+        return self._reader().read(indices, request)
 
     def _sample(self, index: object) -> Any:
         return self._row_writer.write(self, index, BatchBuffer({}), 0)

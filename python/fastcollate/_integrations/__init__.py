@@ -7,19 +7,19 @@ behaviour has changed costs speed, and never correctness.
 import importlib
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from .._collate import adapters
 from .._collate.replacement import Replacement
-from .._readers.images import ImageReader
-from .._readers.resolver import Selector
+from .._guards import Guards
+from .._readers.protocol import Reader
 
 _LIBRARIES = "datasets", "monai", "tensordict", "torch_geometric", "torchvision", "transformers"
 
 
-def _answers(hook: str, subject: Any) -> Iterator[Any]:
-    """From the modules for the libraries that have defined the subject, its class or a base."""
+def _answers(hook: str, subject: Any, *arguments: object) -> Iterator[Any]:
+    """Yields what the modules say for the libraries that define the subject or its classes."""
     kind = subject if isinstance(subject, type) else type(subject)
     owners = [subject] if isinstance(subject, types.FunctionType) else kind.__mro__
     packages = {str(owner.__module__).partition(".")[0] for owner in owners}
@@ -27,7 +27,10 @@ def _answers(hook: str, subject: Any) -> Iterator[Any]:
         if library == "datasets" and not hasattr(sys.modules.get(library), "arrow_dataset"):
             continue  # many projects have a module of their own by that name
         module = importlib.import_module(f".{library}", __name__)
-        if hasattr(module, hook) and (answer := getattr(module, hook)(subject)) is not None:
+        if (
+            hasattr(module, hook)
+            and (answer := getattr(module, hook)(subject, *arguments)) is not None
+        ):
             yield answer
 
 
@@ -36,21 +39,21 @@ def _find_adapter(kind: type) -> adapters.Adapter | None:
 
 
 def replacement_for(collate_fn: object) -> Replacement | str | None:
-    """A string tells why a function that we know cannot be replaced."""
+    """Returns a native stand-in, or why a function that we know has none, or else None."""
     return next(_answers("replacement_for", collate_fn), None)
 
 
-def selector_for(dataset: object) -> Selector | None:
-    return next(_answers("selector_for", dataset), None)
+def reader_for(dataset: object, guards: Guards) -> Reader | None:
+    """Returns the reader of another library's dataset, or None if we do not know that library.
+
+    Raises `Declined` for a dataset that we know, but cannot read as it is.
+    """
+    return next(_answers("reader_for", dataset, guards), None)
 
 
-def image_reader_for(dataset: object) -> ImageReader | None:
-    return next(_answers("image_reader_for", dataset), None)
-
-
-def why_not_selected(dataset: object) -> str | None:
-    """For a dataset that we know, but cannot gather from."""
-    return next(_answers("why_not_selected", dataset), None)
+def copying_methods(dataset: object) -> Collection[str]:
+    """Returns the methods with which frameworks make the dataset that they then load from."""
+    return next(_answers("copying_methods", dataset), ())
 
 
 adapters.finders.append(_find_adapter)

@@ -16,11 +16,11 @@ from .. import _core
 from .._batch.columns import Column
 from .._batch.skeleton import BatchSkeleton
 from .._collate.adapters import TensorAdapter
-from .._collate.replacement import Declined, Replacement, as_samples
+from .._collate.replacement import Replacement, as_samples
 from .._collate.walk import Walk
 from .._compat import modes
 from .._compat.libraries import meta_of, operations_of, spatial_ranks
-from .._errors import CollateError
+from .._errors import CollateError, Declined
 
 
 def _collate_metadata(metas: list[dict[Any, Any]], collate: Callable[[Column], Any]) -> Any:

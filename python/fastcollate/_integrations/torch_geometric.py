@@ -18,13 +18,17 @@ from .._batch.layout import has_row_major_strides
 from .._batch.picked import lengths_of
 from .._batch.skeleton import IN_COLUMN, BatchSkeleton
 from .._collate.adapters import Adapter
-from .._collate.replacement import Declined, Replacement, as_samples
+from .._collate.replacement import Replacement, as_samples
 from .._collate.stand_in import state_of
 from .._compat import graphs as pyg
 from .._compat import modes
+from .._errors import Declined
+from .._guards import Guards
 from .._memory import fallbacks
 from .._readers import indices as index_tools
-from .._readers.resolver import Selector
+from .._readers.columns import ColumnReader
+from .._readers.protocol import Reader
+from .._readers.resolver import checked
 
 _SHIFTED_DTYPES = torch.int32, torch.int64
 _BLANK = Data()
@@ -418,36 +422,29 @@ def replacement_for(function: object) -> Replacement | None:
     return GraphCollater(function) if type(function) is Collater else None  # type: ignore[arg-type]
 
 
-def why_not_selected(dataset: Any) -> str | None:
+def reader_for(dataset: Any, guards: Guards) -> Reader | None:
     if not isinstance(dataset, Dataset):
         return None
     methods = "__getitem__", "__getitems__", "get", "len", "indices"
-    kind = type(dataset)
-    if any(
-        getattr(kind, name, None) is not getattr(InMemoryDataset, name, None) for name in methods
-    ):
-        return "it loads graphs in its own way. Those of an InMemoryDataset would be gathered"
-    if dataset.transform is not None:
-        return "its transform runs for each graph. One that is not random could be a pre_transform"
+    if not guards.keeps_methods(type(dataset), InMemoryDataset, *methods):
+        raise Declined("it loads graphs in its own way")
+    if guards.attribute(dataset, "transform") is not None:
+        raise Declined(
+            "its transform runs for each graph",
+            "If the transform draws no random numbers, make it the pre_transform.",
+        )
     store = pyg.store_of(dataset)
+    guards.condition(lambda: pyg.store_of(dataset) is store)
+    guards.attribute(dataset, "slices")
     if not (isinstance(store, Data) and _batches_like_data(type(store)) and dataset.len() > 1):
-        return "its graphs are heterogeneous or have their own way to batch, or there is only one"
-    return None
+        raise Declined(
+            "its graphs are heterogeneous or batch in their own way, or there is only one"
+        )
 
-
-def selector_for(dataset: Any) -> Selector | None:
-    if not isinstance(dataset, Dataset) or why_not_selected(dataset):
-        return None
-
-    def select(indices: Indices) -> BatchSkeleton | None:
-        if why_not_selected(dataset):  # since it was optimized
-            return None
+    def select(indices: Indices) -> BatchSkeleton:
         held = dataset.indices()
-        rows: Indices | None = indices
         if not isinstance(held, range) or held != range(len(held)):
-            rows = index_tools.integers(index_tools.at(held, indices), dataset.len())
-        if rows is None:
-            return None
-        return BatchSkeleton([IN_COLUMN], {(): _StoredGraphs(dataset, rows)}, len(rows))
+            indices = checked(index_tools.at(held, indices), dataset.len())
+        return BatchSkeleton([IN_COLUMN], {(): _StoredGraphs(dataset, indices)}, len(indices))
 
-    return select
+    return ColumnReader(dataset, select)

@@ -17,9 +17,11 @@ from .. import _core
 from .._batch.columns import Column, Indices
 from .._collate.adapters import TensorAdapter
 from .._compat import modes
+from .._guards import Guards
 from .._images.kinds import Kind, Pillow
 from .._images.sources import Arrays, Files, Images, open_rgb
 from .._readers.images import ImageReader, LabelledImages
+from .._readers.protocol import Reader
 
 
 class _Adapter(TensorAdapter):
@@ -109,8 +111,8 @@ _READERS = {
 }
 
 
-def image_reader_for(dataset: Any) -> ImageReader | None:
-    read = _READERS.get(method := getattr(type(dataset), "__getitem__", None))
-    if read is None or hasattr(dataset, "__getitems__") or not _are_unpatched(method):
+def reader_for(dataset: object, guards: Guards) -> Reader | None:
+    select = _READERS.get(method := guards.attribute(type(dataset), "__getitem__"))
+    if select is None or guards.attribute(dataset, "__getitems__") or not _are_unpatched(method):
         return None
-    return functools.partial(read, dataset)
+    return ImageReader(dataset, functools.partial(select, dataset))

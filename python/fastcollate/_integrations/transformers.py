@@ -20,9 +20,10 @@ from .._batch.layout import with_dims_in_order
 from .._batch.picked import Form, TypedColumn, lengths_of, runs_of
 from .._batch.skeleton import BatchSkeleton
 from .._collate.field import type_name
-from .._collate.replacement import Declined, Replacement, as_samples
+from .._collate.replacement import Replacement, as_samples
 from .._collate.stand_in import state_of
 from .._compat import libraries
+from .._errors import Declined
 
 Columns = dict[Any, Column]
 _IGNORED = -100  # the label that a loss skips

@@ -14,7 +14,7 @@ from torch.utils.data import BatchSampler, RandomSampler, SequentialSampler
 
 from .._compat import modes
 from .._readers.indices import SampledIndices
-from .._readers.resolver import as_ours
+from .._readers.protocol import OwnDataset, TakesIndexArrays, loads_as_written
 
 
 class _ArraySampler:
@@ -78,13 +78,10 @@ def _agrees_with_torch(drop_last: bool) -> bool:
 
 
 def as_arrays(sampler: Iterable[Any], dataset: object) -> Iterable[Any]:
-    """The same indices. They are arrays if the dataset shows them to no code of the user's."""
-    if type(sampler) is not BatchSampler:
+    """Returns a sampler of the same indices. They are arrays if no user's code sees them."""
+    if type(sampler) is not BatchSampler or not issubclass(type(dataset), TakesIndexArrays):
         return sampler
-    ours = as_ours(dataset)
-    gathers = hasattr(dataset, "_fastcollate_source") or (
-        ours is not None and (ours._gathered_arrays or ours._selector)
-    )
+    if issubclass(type(dataset), OwnDataset) and not loads_as_written(dataset):
+        return sampler
     usual = type(sampler.sampler) in (RandomSampler, SequentialSampler)
-    agrees = gathers and usual and _agrees_with_torch(sampler.drop_last)
-    return _ArraySampler(sampler) if agrees else sampler
+    return _ArraySampler(sampler) if usual and _agrees_with_torch(sampler.drop_last) else sampler

@@ -28,8 +28,7 @@ from .._ipc import sample_pickler
 from .._memory import fallbacks, pinning, placement, settings
 from .._readers import indices as index_tools
 from .._readers import samples as loading
-from .._readers.columns import gathered_samples
-from .._readers.resolver import unwrap
+from .._readers.resolver import unwrap_subsets
 from .config import LoaderConfig
 from .resume.progress import Progress
 from .resume.readers import Marked
@@ -67,18 +66,19 @@ class _LoadRows:
     def _load(
         self, indices: Sequence[Any], first_row: int, lent: BatchBuffer | BufferLoan
     ) -> list[Any]:
-        dataset, indices, threads = unwrap(self._dataset, indices)
+        dataset, indices, threads = unwrap_subsets(self._dataset, indices)
         # It is closed before the consumer hears that we are done.
         with contextlib.closing(lent.open() if isinstance(lent, BufferLoan) else lent) as buffer:
             if loading.loads_whole_batches(dataset):
                 rows = itertools.count(first_row)
                 samples = list(map(buffer.store, rows, _load_together(dataset, indices)))
-            elif buffer.storing is Storing.NOTHING and (own := gathered_samples(dataset, indices)):
+            elif buffer.storing is Storing.NOTHING and (
+                own := loading.gathered_samples(dataset, indices)
+            ):
                 samples = own
             else:
-                samples = loading.fill_rows(
-                    dataset, indices, threads, buffer, first_row, stop_if_cancelled
-                )
+                reader = loading.SampleReader(dataset, threads)
+                samples = reader.fill_rows(indices, buffer, first_row, stop_if_cancelled)
         return samples
 
 
@@ -175,7 +175,7 @@ class SplitScheduler(Scheduler):
 
     def _declared_layout(self, batch: _Batch) -> Layout | None:
         try:
-            dataset, indices, _ = unwrap(self.config.dataset, batch.indices[:1])
+            dataset, indices, _ = unwrap_subsets(self.config.dataset, batch.indices[:1])
             return loading.declared_layout(dataset, indices[0])
         except Exception:  # a bad index, which its worker will report
             return None

@@ -1,9 +1,14 @@
-"""Chooses a faster dataset and collate function for a loader, each with the reason."""
+"""Chooses a faster dataset and collate function for a loader, and puts those choices into words.
 
+The choices for the dataset are its readers. Each has guards, and is chosen again when one fails.
+`Plan.explanation` asks those very readers, so it cannot disagree with what runs.
+"""
+
+from collections.abc import Callable
 from typing import Any
 
 from torch.utils import data as torch_data
-from torch.utils.data import ConcatDataset, IterableDataset, TensorDataset
+from torch.utils.data import IterableDataset
 
 from .. import _integrations
 from .._collate.api import DefaultCollate
@@ -11,87 +16,96 @@ from .._collate.intercepting import Intercepting
 from .._collate.replacement import Replacement
 from .._collate.request import is_ours
 from .._collate.stand_in import name_of
-from .._images.pipeline import Pipeline
-from .._optimize.proxy import is_twin, twin_of
-from .._readers.resolver import OurDataset, as_ours, inherits, inner_dataset
+from .._errors import Declined
+from .._readers import resolver
+from .._readers.leaves import NEEDS_SAMPLES, LeafReaders
+from .._readers.protocol import Finding, OwnDataset
+from .proxy import Proxy, find_reader, proxy_of
+
+_CollateFunction = Callable[[Any], Any]
+_AS_COLLATE = "Express the collate function as a fastcollate.Collate, which needs no samples."
+_WORKERS = (
+    "If nothing in the dataset or the collate function draws random numbers, fastcollate.tune("
+    "loader) finds the best worker count. Another count would change such draws."
+)
 
 
-def choose_collate_fn(loader: torch_data.DataLoader[Any]) -> tuple[Any, str]:
-    function = loader.collate_fn
-    name = name_of(function)
-    if is_ours(function) or isinstance(function, Intercepting):
-        return function, "kept: it is native already."
-    if function is torch_data.default_collate:
-        return (
-            DefaultCollate(),
-            "default_collate is replaced by a native one, as fastcollate.stack.",
-        )
+def _choose_collate_fn(function: _CollateFunction) -> tuple[_CollateFunction, list[Finding]]:
+    if is_ours(function):
+        return function, [Finding(True, "it is native already")]
     if function is torch_data.default_convert:
-        return function, "kept: with batch_size=None there is nothing to collate."
-    found = _integrations.replacement_for(function)
+        return function, [Finding(False, "with batch_size=None there is nothing to collate")]
+    if function is torch_data.default_collate:
+        return DefaultCollate(), [Finding(True, "it is replaced, and copies as fastcollate.stack")]
+    is_wrapped = type(function) is Intercepting
+    found = None if is_wrapped else _integrations.replacement_for(function)
     if isinstance(found, Replacement):
-        return found, f"{name} is replaced by a native one, with the same result."
-    return Intercepting(function), (
-        f"{name} runs as it is{f', because {found}' if found else ''}. Its large torch.stack, "
-        "torch.cat, pad_sequence and default_collate calls become native, for as long as that "
-        "pays. To skip Python for each sample too, express it as a fastcollate.Collate."
-    )
+        return found, [Finding(True, "it is replaced by a native one, with the same result")]
+    calls = "torch.stack, torch.cat, pad_sequence and default_collate"
+    return function if is_wrapped else Intercepting(function), [
+        Finding(True, f"its large {calls} calls are copied natively, for as long as that pays"),
+        Finding(
+            False, f"the rest runs as it is{f', because {found}' if found else ''}", _AS_COLLATE
+        ),
+    ]
 
 
-def _leaves(dataset: Any) -> list[Any]:
-    """The datasets inside any `Subset` and `ConcatDataset`."""
-    while (inner := inner_dataset(dataset)) is not None:
-        dataset = inner
-    if inherits(dataset, ConcatDataset):
-        return [leaf for member in dataset.datasets for leaf in _leaves(member)]
-    return [dataset]
+class Plan:
+    """Says how a loader's batches are to be made. Making one loads nothing and draws nothing.
 
+    Attributes:
+        dataset: The dataset to load from. It is the loader's own, or a proxy of that.
+        collate_fn: The collate function to use.
+    """
 
-def _why_not_gathered(leaf: Any) -> str | None:
-    ours = as_ours(leaf)
-    if inherits(leaf, TensorDataset) or (ours and (ours._gathered_arrays or ours._selector)):
-        return None
-    if reason := _integrations.why_not_selected(leaf):
-        return reason
-    if _integrations.selector_for(leaf):
-        return None
-    if isinstance(leaf, list):
-        return "its samples are Python objects. For dicts of numbers, TableDataset would hold none"
-    return (
-        "its own code makes each sample. For rows of arrays, a table or windows, use ArrayDataset, "
-        "TableDataset or WindowDataset. For large samples that are made anew, use BatchDataset. "
-        "For images, wrap its transform in fastcollate.Transform"
-    )
+    def __init__(self, loader: torch_data.DataLoader[Any]) -> None:
+        self._loader, self.dataset = loader, loader.dataset
+        self.collate_fn, self._collate_findings = _choose_collate_fn(loader.collate_fn)
+        self._obstacle: Finding | None = None
+        if isinstance(dataset := loader.dataset, Proxy):
+            self._readers = dataset.__readers__
+        else:
+            self._readers = LeafReaders(dataset, find_reader)
+        if isinstance(dataset, IterableDataset):
+            self._obstacle = Finding(False, "a stream gives its samples one by one")
+        elif loader.batch_sampler is None or getattr(loader, "split_batches", False):
+            self._obstacle = Finding(False, "the loader does not ask it for whole batches")
+        else:
+            obstacles = map(self._obstacle_in, resolver.leaves(self._readers.dataset))
+            self._obstacle = next(filter(None, obstacles), None)
+        if self._obstacle is None and not isinstance(dataset, (Proxy, OwnDataset)):
+            self.dataset = proxy_of(dataset, self._readers)
 
+    def _obstacle_in(self, leaf: object) -> Finding | None:
+        """Returns why the leaf's own code has to load its samples, or None if it need not."""
+        try:
+            reader = self._readers.reader_of(leaf)
+        except Declined as declined:
+            is_ours_already = isinstance(self._loader.dataset, OwnDataset)
+            return Finding(False, str(declined), "" if is_ours_already else declined.advice)
+        if reader.makes_samples or is_ours(self.collate_fn):
+            return None
+        return Finding(False, NEEDS_SAMPLES, _AS_COLLATE)
 
-def choose_dataset(loader: torch_data.DataLoader[Any], collate_fn: Any) -> tuple[Any, str]:
-    dataset = loader.dataset
-    name = type(dataset).__name__
-    if is_twin(dataset) or isinstance(dataset, OurDataset):
-        return dataset, "kept: it is native already."
-    reason: str | None
-    if isinstance(dataset, IterableDataset):
-        reason = "a stream gives its samples one by one"
-    elif loader.batch_sampler is None or getattr(loader, "split_batches", False):
-        reason = "the loader does not ask it for whole batches"
-    elif all(map(_integrations.image_reader_for, _leaves(dataset))):
-        twin = twin_of(dataset, _integrations.image_reader_for, has_images=True)
-        return twin, f"{name} {_image_note(_leaves(dataset))}"
-    else:
-        reason = next(filter(None, map(_why_not_gathered, _leaves(dataset))), None)
-    if reason is None and not is_ours(collate_fn):
-        reason = "the collate function needs samples. With a native one, it would be gathered"
-    if reason is not None:
-        return dataset, f"{name} is kept, because {reason}."
-    twin = twin_of(dataset, _integrations.selector_for)
-    return twin, f"{name} is gathered natively, with no Python for each sample."
+    def _dataset_findings(self) -> list[Finding]:
+        if self._obstacle is not None:
+            return [self._obstacle]
+        readers = map(self._readers.reader_of, resolver.leaves(self._readers.dataset))
+        return list(dict.fromkeys(each for reader in readers for each in reader.findings()))
 
-
-def _image_note(leaves: list[Any]) -> str:
-    others = [name for leaf in leaves for name in Pipeline(leaf.transform).unknown_steps]
-    if not others:
-        return "has its images decoded and transformed natively, on all threads."
-    return (
-        f"has its images transformed one by one, because of {', '.join(dict.fromkeys(others))}. "
-        "The steps around those are native. Without them, a batch would be done on all threads."
-    )
+    def explanation(self) -> str:
+        """Returns for each part what runs natively, what does not, and what would gain most."""
+        loader = self._loader
+        parts = {
+            f"dataset: {type(loader.dataset).__name__}": self._dataset_findings(),
+            f"collate_fn: {name_of(loader.collate_fn)}": self._collate_findings,
+        }
+        lines = []
+        for heading, findings in parts.items():
+            lines.append(heading)
+            lines += (
+                f"  {'' if each.is_native else 'not '}native: {each.text}." for each in findings
+            )
+            lines += [f"  to gain most: {each.advice}" for each in findings if each.advice][:1]
+        lines.append("loader: a fastcollate.DataLoader with the same arguments and sampler")
+        return "\n".join([*lines, f"  to gain most: {_WORKERS}"])

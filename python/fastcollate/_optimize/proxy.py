@@ -1,108 +1,125 @@
-"""A faster stand-in for a dataset of another library, that passes for the original.
+"""A faster stand-in for a user's dataset, which passes for the original.
 
-A twin's class is a subclass of the original's, and it shares the original's attributes. So
-``isinstance``, every method and later changes to either one work as before. It adds only
-``__getitems__``, and the original itself is not changed.
+A proxy reads, writes and calls everything on the original, and adds only ``__getitems__``. Its
+``__class__`` is the original's, so ``isinstance`` holds. But its real class does not derive from
+that one, and no method ever gets it as ``self``: the user's class cannot notice it.
 """
 
 import copy
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from typing import Any
 
 from torch.compiler import is_dynamo_compiling
 
-from .._collate.request import BatchRequest, request_for
-from .._compat import fetching
+from .. import _integrations
+from .._collate.request import request_for
+from .._compat import fetching, modes
 from .._eager import untraced
+from .._errors import Declined
+from .._guards import Guards
 from .._memory import fallbacks
-from .._readers import indices as index_tools
-from .._readers import samples as loading
-from .._readers.columns import select
-from .._readers.images import load_images
+from .._readers import leaves
+from .._readers.indices import SampledIndices
+from .._readers.leaves import LeafReaders
+from .._readers.protocol import Reader, TakesIndexArrays
 
-# Gives a dataset's `Selector` or `ImageReader`. It must be a module's function, so that it pickles.
-Find = Callable[[Any], Any]
-
-
-class _Source:
-    """A twin's original, and what `find` has given for the datasets inside it."""
-
-    def __init__(self, original: Any, find: Find, has_images: bool) -> None:
-        self.original, self.find, self.has_images = original, find, has_images
-        self._found: dict[int, tuple[object, Any]] = {}
-
-    def _of(self, dataset: object) -> Any:
-        if id(dataset) not in self._found:
-            self._found[id(dataset)] = dataset, self.find(dataset)
-        return self._found[id(dataset)][1]
-
-    def load(self, indices: Any, request: BatchRequest | None) -> Any:
-        """None if the original must."""
-        if not ((isinstance(indices, list) or index_tools.is_array(indices)) and len(indices)):
-            return None
-        if self.has_images:
-            return load_images(self.original, indices, self._of, request)
-        if request is None:
-            fallbacks.count(
-                "batch not built in place", "collate_fn is not the optimized one itself"
-            )
-            return None
-        return select(self.original, indices, self._of)
+# Python looks these up on the real class. A proxy has those that the original has.
+_SPECIAL_METHODS = (
+    *("__add__", "__iadd__", "__radd__", "__mul__", "__call__", "__enter__", "__exit__"),
+    *("__getitem__", "__setitem__", "__delitem__", "__contains__", "__iter__", "__reversed__"),
+    *("__len__", "__bool__", "__eq__", "__hash__", "__repr__", "__str__"),
+)
 
 
-def _getitems(self: Any, indices: Any) -> Any:
-    if is_dynamo_compiling():
-        return untraced(_getitems)(self, indices)
-    source: _Source = self._fastcollate_source
-    samples = source.load(indices, request_for(*fetching.receiving_collate_fn(self)))
-    if samples is not None:
-        return samples
-    if isinstance(indices, index_tools.SampledIndices):
-        indices = indices.tolist()
-    if loading.loads_whole_batches(source.original):
-        return source.original.__getitems__(indices)
-    return [source.original[index] for index in indices]
+def find_reader(dataset: object, guards: Guards) -> Reader:
+    """Returns the reader of any dataset that `optimize` knows, or raises `Declined`."""
+    return _integrations.reader_for(dataset, guards) or leaves.find_reader(dataset, guards)
 
 
-def _reduce(self: Any, _: int) -> tuple[Any, ...]:
-    source = self._fastcollate_source
-    return twin_of, (source.original, source.find, source.has_images)
+class Proxy(TakesIndexArrays):
+    """Has a single attribute of its own, whose name no dataset uses."""
+
+    __slots__ = "__readers__", "__weakref__"
+    __readers__: LeafReaders
+
+    def __getitems__(self, indices: Any) -> Any:
+        if is_dynamo_compiling():
+            return untraced(Proxy.__getitems__)(self, indices)
+        readers, request = self.__readers__, request_for(*fetching.receiving_collate_fn(self))
+        dataset: Any = readers.dataset
+        try:
+            if not (isinstance(indices, Sized) and len(indices)):
+                raise Declined("the indices are not a list")
+            return readers.read(indices, request)
+        except Declined as cause:
+            watched = request is None and modes.torch_is_watching()
+            detail = f"{type(dataset).__name__}: {modes.WATCHED if watched else cause}"
+            fallbacks.count("batch not built in place", detail)
+        if type(indices) is SampledIndices:
+            indices = indices.tolist()
+        if getattr(dataset, "__getitems__", None):
+            return dataset.__getitems__(indices)
+        return [dataset[index] for index in indices]
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self.__readers__.dataset)
+
+    def __getattr__(self, name: str) -> Any:
+        dataset = self.__readers__.dataset
+        value = getattr(dataset, name)
+        if callable(value) and name in _integrations.copying_methods(dataset):
+            return functools.partial(_call_for_a_proxy, value)
+        return value
+
+    def __setattr__(self, name: str, value: object) -> None:
+        setattr(self.__readers__.dataset, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        delattr(self.__readers__.dataset, name)
+
+    def __dir__(self) -> list[str]:
+        return dir(self.__readers__.dataset)
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Callable[[object], object], tuple[object]]:
+        return proxy_of, (self.__readers__.dataset,)
+
+    def __copy__(self) -> object:
+        return proxy_of(copy.copy(self.__readers__.dataset))
+
+    def __deepcopy__(self, memo: dict[int, object]) -> object:
+        return proxy_of(copy.deepcopy(self.__readers__.dataset, memo))
 
 
-def _copy(self: Any) -> Any:
-    original, *rest = _reduce(self, 0)[1]
-    return twin_of(copy.copy(original), *rest)
+def _call_for_a_proxy(
+    method: Callable[..., object], *arguments: object, **options: object
+) -> object:
+    return proxy_of(method(*arguments, **options))
 
 
-def _deepcopy(self: Any, memo: dict[int, Any]) -> Any:
-    original, *rest = _reduce(self, 0)[1]
-    return twin_of(copy.deepcopy(original, memo), *rest)
+def _passing_on(name: str) -> Callable[..., object]:
+    def method(self: Proxy, *arguments: object, **options: object) -> object:
+        return getattr(self.__readers__.dataset, name)(*arguments, **options)
+
+    return method
 
 
 @functools.cache
-def _twin_class(base: type) -> type:
-    members = {
-        "__slots__": ("_fastcollate_source",),
-        "__module__": __name__,
-        "__getitems__": _getitems,
-        "__reduce_ex__": _reduce,
-        "__copy__": _copy,
-        "__deepcopy__": _deepcopy,
-        "__del__": lambda _: None,  # the attributes are the original's to clean up
-        "__new__": lambda _, *arguments, **options: base(*arguments, **options),
-    }
-    made: type = type(base)(base.__name__, (base,), members)
-    return made
+def _proxy_class(name: str, special_methods: tuple[str, ...]) -> type[Proxy]:
+    members: dict[str, object] = {each: _passing_on(each) for each in special_methods}
+    members["__dict__"] = property(lambda self: vars(self.__readers__.dataset))
+    return type(name, (Proxy,), members | {"__slots__": ()})
 
 
-def twin_of(dataset: object, find: Find, has_images: bool = False) -> Any:
-    base: type = type(dataset)
-    twin: object = object.__new__(_twin_class(base))
-    object.__setattr__(twin, "__dict__", vars(dataset))
-    object.__setattr__(twin, "_fastcollate_source", _Source(dataset, find, has_images))
-    return twin
+def proxy_of(dataset: object, readers: LeafReaders | None = None) -> Any:
+    """Returns a proxy of the dataset. `readers` are those that a plan has found for it already."""
+    kind = type(dataset)
+    special = (name for name in _SPECIAL_METHODS if _defines(kind, name))
+    proxy = object.__new__(_proxy_class(kind.__name__, tuple(special)))
+    object.__setattr__(proxy, "__readers__", readers or LeafReaders(dataset, find_reader))
+    return proxy
 
 
-def is_twin(dataset: object) -> bool:
-    return getattr(type(dataset), "__getitems__", None) is _getitems
+def _defines(kind: type, name: str) -> bool:
+    return any(vars(base).get(name) for base in kind.__mro__[:-1])

@@ -1,179 +1,72 @@
-"""Batches from datasets of arrays or columns. Each field is a selection, copied by its rule."""
+"""Readers for datasets of arrays or columns. Each field is a selection, which its rule copies."""
 
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence, Sized
+from typing import cast
 
 import numpy as np
-from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 from .. import _tree
-from .._batch.columns import Indices, Selection
-from .._batch.picked import Form, TypedColumn, merged
+from .._batch.columns import Array, Indices, NativeColumn, Selection
 from .._batch.skeleton import IN_COLUMN, BatchSkeleton
-from . import indices as index_tools
-from .resolver import Arrays, OurDataset, Selector, as_ours, inherits, inner_dataset
+from .._collate.request import BatchRequest
+from .protocol import Batch, Finding, Reader, Share
 
-SelectorOf = Callable[[object], Selector | None]
-
-
-class _Rows(NamedTuple):
-    """Row i of the batch is sample ``indices[i]`` of ``tables[parts[i]]``, or of the only table."""
-
-    tables: list[Arrays]
-    parts: Indices | None
-    indices: Indices
-    copies: bool = False  # as for a Selection: true of an ArrayDataset
+SampleOfArrays = tuple[Array, ...] | dict[str, Array]  # each with a row for every sample
+GATHERED = Finding(True, "its rows are gathered natively, with no Python for each sample")
 
 
-def _arrays_of(dataset: Any) -> Arrays | None:
-    if inherits(dataset, TensorDataset):
-        return tuple(dataset.tensors)
-    ours = as_ours(dataset)
-    return None if ours is None else ours._gathered_arrays
+class ArrayReader(Reader):
+    """Reads the rows of arrays.
 
-
-def inside(dataset: Any) -> tuple[Any, list[Any]]:
-    """The dataset inside any `Subset` and `BatchDataset`, and the indices of each Subset."""
-    subsets: list[Any] = []
-    while (inner := inner_dataset(dataset)) is not None:
-        subsets += [dataset.indices] if isinstance(dataset, Subset) else []
-        dataset = inner
-    return dataset, subsets
-
-
-def mapped(indices: Any, subsets: list[Any], length: int) -> Indices | None:
-    for held in subsets:
-        if (positions := index_tools.integers(indices, len(held))) is None:
-            return None
-        indices = index_tools.at(held, positions)
-    return index_tools.integers(indices, length)
-
-
-def by_member(dataset: ConcatDataset[Any], indices: Indices) -> Iterator[tuple[Any, Any, Indices]]:
-    """Each member that has some of the indices, a mask of those, and its own for them."""
-    starts = np.array([0, *dataset.cumulative_sizes])
-    members = np.searchsorted(starts, indices, side="right") - 1
-    for member in np.unique(members).tolist():
-        chosen = members == member
-        yield dataset.datasets[member], chosen, indices[chosen] - starts[member]
-
-
-def _find_rows(dataset: Any, indices: Any) -> _Rows | None:
-    dataset, subsets = inside(dataset)
-    arrays = _arrays_of(dataset)
-    if not arrays and not (
-        inherits(dataset, ConcatDataset) and _find_rows(dataset.datasets[0], [])
-    ):
-        return None
-    length = len(dataset.tensors[0] if isinstance(dataset, TensorDataset) and arrays else dataset)
-    if (numbers := mapped(indices, subsets, length)) is None:
-        return None
-    if not arrays:
-        return _find_across(dataset, numbers)
-    return _Rows([arrays], None, numbers, copies=not isinstance(dataset, TensorDataset))
-
-
-def _find_across(dataset: ConcatDataset[Any], indices: Indices) -> _Rows | None:
-    tables: list[Arrays] = []
-    parts, rows = np.empty_like(indices), np.empty_like(indices)
-    for member, chosen, own in by_member(dataset, indices):
-        inner = _find_rows(member, own)
-        if inner is None:
-            return None
-        parts[chosen] = len(tables) + (0 if inner.parts is None else inner.parts)
-        rows[chosen] = inner.indices
-        tables += inner.tables
-    return _Rows(tables, parts if len(tables) > 1 else None, rows)
-
-
-def _skeleton(
-    tables: list[Arrays], parts: Indices | None, indices: Indices, copies: bool
-) -> BatchSkeleton:
-    first = tables[0]
-    if isinstance(first, tuple):
-        marks: object = (IN_COLUMN,) * len(first)
-    else:
-        marks = dict.fromkeys(first, IN_COLUMN)
-    columns: dict[_tree.Path, Any] = {
-        (key,): Selection(tuple([table[key] for table in tables]), parts, indices, copies)
-        for key in _tree.keys(first)
-    }
-    return BatchSkeleton([marks], columns, len(indices))
-
-
-def _selector_of(dataset: object, others: SelectorOf | None) -> Selector | None:
-    if (ours := as_ours(dataset)) is not None:
-        return ours._selector
-    if inherits(dataset, ConcatDataset):
-        members: list[Any] = dataset.datasets  # type: ignore[attr-defined]
-        if _selector_of(inside(members[0])[0], others):
-            return lambda indices: _select_across(dataset, indices, others)
-    return others(dataset) if others else None
-
-
-def _as_single_samples(dataset: object, piece: BatchSkeleton) -> bool:
-    """A `ConcatDataset` asks for one at a time, which Hugging Face may type otherwise."""
-    return not hasattr(dataset, "__getitems__") or all(
-        column.kind.form is not Form.NUMPY
-        if isinstance(column, TypedColumn)
-        else set(map(type, column)) == {str}
-        for column in piece.columns.values()
-    )
-
-
-def _select_across(
-    dataset: Any, indices: Indices, others: SelectorOf | None
-) -> BatchSkeleton | None:
-    pieces, order, done = [], np.empty_like(indices), 0
-    groups = list(by_member(dataset, indices))
-    if not all(_selector_of(inside(member)[0], others) for member, _, _ in groups):
-        return None
-    for member, chosen, own in groups:
-        if (piece := select(member, own, others)) is None:
-            return None
-        if not (as_ours(inner := inside(member)[0]) or _as_single_samples(inner, piece)):
-            return None
-        pieces.append(piece)
-        order[chosen], done = np.arange(done, done + len(own)), done + len(own)
-    first = pieces[0]
-    if not first.columns or any(list(piece.columns) != list(first.columns) for piece in pieces):
-        samples = [sample for piece in pieces for sample in piece.restore(piece.samples)]
-        return BatchSkeleton([samples[position] for position in order.tolist()], {}, len(indices))
-    columns = {path: merged([p.columns[path] for p in pieces], order) for path in first.columns}
-    return BatchSkeleton(first.samples, columns, len(indices))
-
-
-def select(
-    dataset: object, indices: object, others: SelectorOf | None = None
-) -> BatchSkeleton | None:
-    """None unless the samples are rows of arrays or columns, at plain integer indices.
-
-    `others` knows the datasets of other libraries.
+    Args:
+        copies: Whether the user's code gets copies of the rows, and not views.
     """
-    if (found := _find_rows(dataset, indices)) is not None:
-        keys = _tree.keys(found.tables[0])
-        alike = all(_tree.keys(table) == keys for table in found.tables[1:])
-        return _skeleton(*found) if alike else None
-    inner, subsets = inside(dataset)
-    if (selector := _selector_of(inner, others)) is None:
-        return None
-    numbers = mapped(indices, subsets, len(inner))
-    return None if numbers is None else selector(numbers)
+
+    def __init__(self, arrays: SampleOfArrays, copies: bool) -> None:
+        self._arrays, self._copies = arrays, copies
+        self._fields = list(enumerate(arrays) if isinstance(arrays, tuple) else arrays.items())
+        is_tuple = isinstance(arrays, tuple)
+        self._marks = (IN_COLUMN,) * len(arrays) if is_tuple else dict.fromkeys(arrays, IN_COLUMN)
+
+    def __len__(self) -> int:
+        return int(self._fields[0][1].shape[0])
+
+    def read(self, indices: Indices, request: BatchRequest | None) -> BatchSkeleton:
+        columns: dict[_tree.Path, NativeColumn] = {}
+        for key, array in self._fields:
+            columns[key,] = Selection((array,), None, indices, self._copies)
+        return BatchSkeleton([self._marks], columns, len(indices))
+
+    def findings(self) -> list[Finding]:
+        return [GATHERED]
+
+    @classmethod
+    def read_together(cls, shares: Sequence[Share], request: BatchRequest | None) -> Batch:
+        readers = [cast(ArrayReader, share.reader) for share in shares]
+        marks, count = readers[0]._marks, sum(len(share.rows) for share in shares)
+        if any(_tree.keys(reader._marks) != _tree.keys(marks) for reader in readers):
+            return super().read_together(shares, request)
+        parts, indices = np.empty(count, np.int64), np.empty(count, np.int64)
+        for number, share in enumerate(shares):
+            parts[share.rows], indices[share.rows] = number, share.indices
+        columns: dict[_tree.Path, NativeColumn] = {}
+        for fields in zip(*(reader._fields for reader in readers), strict=True):
+            arrays = tuple(array for _, array in fields)
+            columns[fields[0][0],] = Selection(arrays, parts, indices, copies=False)
+        return BatchSkeleton([marks], columns, count)
 
 
-def select_own(dataset: OurDataset, indices: object) -> BatchSkeleton | None:
-    """As `select`, from one of our datasets itself, whatever a subclass has overridden."""
-    arrays = dataset._gathered_arrays
-    selector = None if arrays else dataset._selector
-    numbers = index_tools.integers(indices, len(dataset)) if arrays or selector else None
-    if numbers is None:
-        return None
-    return selector(numbers) if selector else _skeleton([arrays or ()], None, numbers, True)
+class ColumnReader(Reader):
+    """Reads a dataset that can give each field of a batch as a column."""
 
+    def __init__(self, dataset: Sized, select: Callable[[Indices], BatchSkeleton]) -> None:
+        self._dataset, self._select = dataset, select
 
-def gathered_samples(dataset: object, indices: object) -> list[Any] | None:
-    """Samples for a collate function of the user's, if they are rows of arrays or columns."""
-    if not isinstance(dataset, OurDataset) or dataset._subclass_overrides("__getitem__"):
-        return None
-    skeleton = select_own(dataset, indices)
-    return None if skeleton is None else skeleton.restore(skeleton.samples)
+    def __len__(self) -> int:
+        return len(self._dataset)
+
+    def read(self, indices: Indices, request: BatchRequest | None) -> BatchSkeleton:
+        return self._select(indices)
+
+    def findings(self) -> list[Finding]:
+        return [GATHERED]

@@ -5,7 +5,7 @@ memory, which is in cache and needs no page fault. For small samples the Python 
 more than it saves. Samples that stay in memory anyway are copied faster in one go, by all threads.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from .. import _tree
@@ -15,15 +15,17 @@ from .._batch.layout import Layout, infer_layout, overlap
 from .._batch.row_threads import RowThreadPool
 from .._batch.skeleton import BatchSkeleton
 from .._collate.request import BatchRequest
-from .samples import fill_rows, load_each
 
 LEAST_ROW_BYTES = 64 << 10
 LEAST_FIELD_BYTES = 8 << 20  # of all rows; a smaller field's samples stay in cache anyway
 _LONGEST_PAUSE = 256  # batches
 
+# Stores the samples at some indices in a buffer, from a row on. Returns what is left of them.
+FillRows = Callable[[Sequence[Any], BatchBuffer, int], list[Any]]
+
 
 class EarlyCopy:
-    """One dataset's recent experience. Threads may race for it, which affects only speed."""
+    """Remembers whether one dataset's recent batches gained. Threads may safely race for it."""
 
     def __init__(self) -> None:
         # The rules of the last batch, and its layout if every sample fitted that.
@@ -35,31 +37,36 @@ class EarlyCopy:
         return EarlyCopy, ()
 
     def skips(self, rows: int) -> bool:
-        """Whether this batch should just be loaded."""
+        """Returns whether this batch should just be loaded."""
         if self._to_skip <= 0 or rows > self._rows:
             return False
         self._to_skip -= 1
         return True
 
     def load(
-        self, dataset: object, indices: Sequence[Any], threads: RowThreadPool, request: BatchRequest
+        self,
+        fill_rows: FillRows,
+        indices: Sequence[Any],
+        threads: RowThreadPool,
+        request: BatchRequest,
     ) -> BatchSkeleton | list[Any]:
+        """Returns the batch, with the fields that are worth it copied as their samples came."""
         count = len(indices)
         # The first samples give the layout. Threads would have to wait for the slowest of those.
         rules = request.collate.fields.get((), request.collate)  # a bare rule's Collate is new
         last_rules, layout = self._last
         known = layout if threads.threads > 1 and rules is last_rules else {}
         first = 0 if known else max(2, threads.threads)
-        samples = fill_rows(dataset, indices[:first], threads, BatchBuffer({}))
+        samples = fill_rows(indices[:first], BatchBuffer({}), 0)
         layout = known or _worth_copying(samples, count, request)
         if not layout:
             self._note(False, count)
-            return samples + load_plainly(dataset, indices[first:], threads)
+            return samples + fill_rows(indices[first:], BatchBuffer({}), 0)
 
         buffer = BatchBuffer.allocate(layout, count, request.target())
         try:
             samples = list(map(buffer.store, range(first), samples))
-            samples += fill_rows(dataset, indices[first:], threads, buffer, first)
+            samples += fill_rows(indices[first:], buffer, first)
             reused = any(_memory_was_reused(rows, threads) for rows in buffer.fields.values())
             skeleton = buffer.finish(samples)
         finally:
@@ -73,12 +80,6 @@ class EarlyCopy:
     def _note(self, gained: bool, rows: int) -> None:
         self._pause = 0 if gained else min(4 * self._pause or 1, _LONGEST_PAUSE)
         self._to_skip, self._rows = self._pause, rows
-
-
-def load_plainly(dataset: object, indices: Sequence[Any], threads: RowThreadPool) -> list[Any]:
-    if threads.threads == 1:
-        return load_each(dataset, indices)
-    return fill_rows(dataset, indices, threads, BatchBuffer({}))
 
 
 def _memory_was_reused(rows: BufferRows, threads: RowThreadPool) -> bool:

@@ -1,11 +1,10 @@
 """Batches from datasets of labelled images, such as torchvision's."""
 
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
-from torch.utils.data import ConcatDataset
 
 from .._batch.columns import BufferRows, Indices, NativeColumn, ValueColumn
 from .._batch.layout import FieldLayout
@@ -13,13 +12,12 @@ from .._batch.picked import scratch
 from .._batch.skeleton import IN_COLUMN, BatchSkeleton
 from .._collate.request import BatchRequest
 from .._compat import collation
-from .._errors import add_context
+from .._errors import Declined, add_context
 from .._images.batch import Group, render_batch
 from .._images.pipeline import Pipeline
 from .._images.sources import Images
 from .._tree import Path
-from .columns import by_member, inside, mapped
-from .resolver import inherits
+from .protocol import Batch, Finding, Reader, Share
 
 
 class LabelledImages(NamedTuple):
@@ -31,35 +29,39 @@ class LabelledImages(NamedTuple):
     target_transform: Any
 
 
-# From indices that are in range. None if the dataset must load them itself.
-ImageReader = Callable[[Indices], LabelledImages | None]
+class ImageReader(Reader):
+    """Reads a dataset of labelled images. `select` gives those at some indices."""
+
+    makes_samples = True
+
+    def __init__(self, dataset: Any, select: Callable[[Indices], LabelledImages | None]) -> None:
+        self._dataset, self.select = dataset, select
+
+    def __len__(self) -> int:
+        return len(self._dataset)
+
+    def findings(self) -> list[Finding]:
+        if others := ", ".join(dict.fromkeys(Pipeline(self._dataset.transform).unknown_steps)):
+            return [Finding(False, f"its images are transformed one by one, because of {others}")]
+        return [Finding(True, "its images are decoded and transformed natively, on all threads")]
+
+    def read(self, indices: Indices, request: BatchRequest | None) -> Batch:
+        return self.read_together([Share(self, indices, np.arange(len(indices)))], request)
+
+    @classmethod
+    def read_together(cls, shares: Sequence[Share], request: BatchRequest | None) -> Batch:
+        return _load_images(shares, request)
 
 
-def _leaves(dataset: Any, indices: Any, rows: Indices) -> Iterator[tuple[Any, Any, Indices]]:
-    """Each dataset inside, its own indices or None if they are not integers, and their rows."""
-    dataset, subsets = inside(dataset)
-    own = mapped(indices, subsets, len(dataset))
-    if own is None or not inherits(dataset, ConcatDataset):
-        yield dataset, own, rows
-        return
-    for member, chosen, within in by_member(dataset, own):
-        yield from _leaves(member, within, rows[chosen])
-
-
-def load_images(
-    dataset: object,
-    indices: Any,
-    reader_of: Callable[[object], ImageReader | None],
-    request: BatchRequest | None,
-) -> BatchSkeleton | list[Any] | None:
-    """A skeleton only if there is a request. None if the dataset must load the samples itself."""
-    count, groups, found = len(indices), [], []
-    for leaf, own, rows in _leaves(dataset, indices, np.arange(count, dtype=np.int64)):
-        reader = None if own is None else reader_of(leaf)
-        if reader is None or (read := reader(own)) is None:
-            return None
+def _load_images(shares: Sequence[Share], request: BatchRequest | None) -> Batch:
+    count, groups, found = sum(len(share.rows) for share in shares), [], []
+    indices = np.empty(count, np.int64)
+    for reader, own, rows in shares:
+        if (read := cast(ImageReader, reader).select(own)) is None:
+            raise Declined("its images are stored in an unusual way")
         groups.append(Group(Pipeline(read.transform), read.images, rows))
         found.append(read)
+        indices[rows] = own
     owners, positions = np.empty(count, np.int64), np.empty(count, np.int64)
     for number, group in enumerate(groups):
         owners[group.rows], positions[group.rows] = number, np.arange(len(group.rows))
@@ -76,7 +78,7 @@ def load_images(
     after_row = (lambda row: labels.append(label(row))) if transforms_labels else None
     if (done := render_batch(groups, target, after_row, as_samples)) is None:
         groups[0].pipeline.count_as_fallback()
-        places = zip(indices, owners.tolist(), positions.tolist(), strict=True)
+        places = zip(indices.tolist(), owners.tolist(), positions.tolist(), strict=True)
         return [
             (_one_image(groups[owner], position, index), label(row))
             for row, (index, owner, position) in enumerate(places)

@@ -19,12 +19,12 @@ class SampledIndices(np.ndarray[Any, np.dtype[np.int64]]):
 
 
 def as_given(indices: Iterable[Any]) -> list[Any]:
-    """The very index objects of a sampler, for code that may tell their types apart."""
+    """Returns the very index objects of a sampler, for code that may tell their types apart."""
     return indices.tolist() if isinstance(indices, SampledIndices) else list(indices)
 
 
 def one(index: Any, length: int) -> int:
-    """Checked, and counted from the start."""
+    """Returns one index counted from the start, or raises if it is out of range."""
     try:
         number = operator.index(index)
     except TypeError:
@@ -48,7 +48,7 @@ def _holds_integers(value: object, rank: int) -> bool:
 
 
 def integers(indices: Any, length: int) -> Indices | None:
-    """As `one`, in an array that nobody else has. None unless each is plainly an integer."""
+    """Returns `one` of each index in a new array, or None unless each is plainly an integer."""
     if (checked := _core.read_indices(indices, length)) is not None:
         return checked
     if isinstance(indices, range) or _holds_integers(indices, 1):
@@ -62,7 +62,7 @@ def integers(indices: Any, length: int) -> Indices | None:
 
 
 def look_up(held: Sequence[Any], positions: Sequence[Any]) -> list[Any]:
-    """What a `Subset` that holds these indices has at those positions."""
+    """Returns what a ``Subset`` that holds these indices has at those positions."""
     try:
         return [held[position] for position in positions]
     except IndexError:
@@ -71,7 +71,7 @@ def look_up(held: Sequence[Any], positions: Sequence[Any]) -> list[Any]:
 
 
 def at(held: Any, positions: Indices) -> Any:
-    """As `look_up`, for positions that are in range. An array gives an array."""
+    """Does what `look_up` does, for positions that are in range. An array gives an array."""
     return held[positions] if is_array(held) else look_up(held, positions.tolist())
 
 
@@ -82,7 +82,7 @@ def _is_flag(value: object) -> bool:
 
 
 def of_batch(index: Any, dataset: Sized) -> Any:
-    """The indices that a list, range, slice, array or mask stands for. None for anything else."""
+    """Returns the indices that a list, range, slice, array or mask stands for, or else None."""
     if isinstance(index, slice):
         return range(len(dataset))[index]
     if isinstance(index, list):
@@ -100,5 +100,5 @@ def of_batch(index: Any, dataset: Sized) -> Any:
 
 
 def as_list(indices: Any) -> list[Any]:
-    """With Python numbers in place of an array's."""
+    """Returns the indices as a list, with Python's numbers in place of an array's."""
     return indices.tolist() if isinstance(indices, (torch.Tensor, np.ndarray)) else list(indices)

@@ -1,108 +1,100 @@
-"""Sees through the datasets that only map indices: `Subset`, `ConcatDataset` and `BatchDataset`.
+"""Maps indices through the datasets that only pass them on.
 
-The dataset inside gets the very index objects that those would give it.
+Those are ``Subset``, ``ConcatDataset`` and `BatchDataset`. A dataset inside them is a *leaf*. They
+are read as they are at each call, so nothing here can be out of date.
 """
 
-import bisect
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, cast
 
-from torch.utils.data import ConcatDataset, Dataset, Subset, TensorDataset
+import numpy as np
+from torch.utils.data import ConcatDataset, Subset
 
-from .._batch.columns import Array, Indices
+from .._batch.columns import Indices
 from .._batch.row_threads import RowThreadPool
-from .._batch.skeleton import BatchSkeleton
+from .._errors import Declined
+from .._guards import defining_module
 from . import indices as index_tools
-from .row_writer import RowWriter
+from .protocol import NO_THREADS, OwnDataset, loads_as_written
 
-Arrays = tuple[Array, ...] | dict[str, Array]  # in the form of a sample
-# A column for each field, from indices that are in range. None if the samples must be loaded.
-Selector = Callable[[Indices], BatchSkeleton | None]
-NO_THREADS = RowThreadPool(1)
+# Any other dataset is a leaf.
+MAY_WRAP = OwnDataset, Subset, ConcatDataset
 
 
-class OurDataset(Dataset[Any]):
-    """What the loading code asks of our datasets. Each has one of the first four properties."""
-
-    def __len__(self) -> int:
-        raise NotImplementedError(f"{type(self).__name__} must implement __len__")
-
-    @property
-    def _wrapped_dataset(self) -> Any:
-        return None
-
-    @property
-    def _gathered_arrays(self) -> Arrays | None:
-        return None
-
-    @property
-    def _selector(self) -> Selector | None:
-        return None
-
-    @property
-    def _row_writer(self) -> RowWriter | None:
-        return None
-
-    @property
-    def _row_threads(self) -> RowThreadPool:
-        return NO_THREADS
-
-    def _subclass_overrides(self, method: str) -> bool:
-        """Whether a subclass has its own, such as to add a transform."""
-        raise NotImplementedError
-
-
-# Any other dataset is just asked for its samples.
-KNOWN_DATASETS = OurDataset, Subset, ConcatDataset, TensorDataset
-
-
-def as_ours(dataset: object) -> OurDataset | None:
-    """None also for a subclass that has its own way to load."""
-    if not isinstance(dataset, OurDataset):
-        return None
-    return (
-        None
-        if dataset._subclass_overrides("__getitem__") or dataset._subclass_overrides("__getitems__")
-        else dataset
-    )
-
-
-def inherits(dataset: object, base: type) -> bool:
-    """Whether the dataset is a `base` that loads as that class does."""
+def _loads_as(dataset: object, base: type[Subset[Any] | ConcatDataset[Any]]) -> bool:
+    """Returns whether the dataset is of that class, and neither a subclass nor a patch loads it."""
     kind = type(dataset)
-    if kind is base or not issubclass(kind, base):
-        return kind is base
-    methods = "__getitem__", "__getitems__"
-    return all(getattr(kind, name, None) is getattr(base, name, None) for name in methods)
+    if not issubclass(kind, base):
+        return False
+    for name in ("__getitem__", "__getitems__"):
+        method = getattr(kind, name, None)
+        if method is not getattr(base, name, None):
+            return False
+        if method is not None and defining_module(method) != base.__module__:
+            return False
+    return True
 
 
-def inner_dataset(dataset: Any) -> Any:
-    """That of a `Subset` or a `BatchDataset`. None for any other."""
-    if inherits(dataset, Subset):
-        return dataset.dataset
-    ours = as_ours(dataset)
-    return None if ours is None else ours._wrapped_dataset
+def _step_inside(dataset: Any) -> tuple[object, Sequence[Any] | None, RowThreadPool] | None:
+    """Returns the one dataset that this wraps, any indices that it picks, and its threads."""
+    if _loads_as(dataset, Subset):
+        return dataset.dataset, dataset.indices, NO_THREADS
+    wrapped = dataset._wrapped() if loads_as_written(dataset) else None
+    return wrapped and (wrapped[0], None, wrapped[1])
 
 
-def unwrap(
-    dataset: Any, indices: Sequence[Any], threads: RowThreadPool = NO_THREADS
-) -> tuple[Any, Sequence[Any], RowThreadPool]:
-    """The dataset inside any `Subset` and `BatchDataset`, its indices, and the most threads."""
-    while (inner := inner_dataset(dataset)) is not None:
-        if isinstance(dataset, Subset):
-            indices = index_tools.look_up(dataset.indices, indices)
-        elif dataset._row_threads.threads > threads.threads:
-            threads = dataset._row_threads
-        dataset = inner
+def unwrap_subsets(
+    dataset: object, indices: Sequence[Any], threads: RowThreadPool = NO_THREADS
+) -> tuple[object, Sequence[Any], RowThreadPool]:
+    """Returns the dataset inside, the very index objects that it would get, and the most threads.
+
+    It stops at a ``ConcatDataset``, whose own code may have to load the samples.
+    """
+    while isinstance(dataset, MAY_WRAP) and (step := _step_inside(dataset)) is not None:
+        dataset, picked, own = step
+        indices = indices if picked is None else index_tools.look_up(picked, indices)
+        threads = own if own.threads > threads.threads else threads
     return dataset, indices, threads
 
 
-def locate(dataset: Any, index: Any) -> tuple[Any, Any]:
-    """For one index, the dataset inside any `ConcatDataset` too, and its index there."""
-    while inherits(dataset, ConcatDataset) and type(index) is int:
-        ends = dataset.cumulative_sizes
-        index = index_tools.one(index, ends[-1])
-        member = bisect.bisect_right(ends, index)
-        index -= ends[member - 1] if member else 0
-        dataset, (index,), _ = unwrap(dataset.datasets[member], [index])
-    return dataset, index
+def checked(indices: object, length: int) -> Indices:
+    """Returns the indices as an array, counted from the start. Raises unless all are in range."""
+    if (numbers := index_tools.integers(indices, length)) is None:
+        raise Declined("the indices are not plain integers")
+    return numbers
+
+
+def map_indices(
+    dataset: object, indices: object
+) -> Iterator[tuple[object, object, Indices | None]]:
+    """Yields each leaf that has some of the samples, its own indices, and their rows in the batch.
+
+    The rows are None if no ``ConcatDataset`` lies on the way.
+    """
+    while isinstance(dataset, MAY_WRAP) and (step := _step_inside(dataset)) is not None:
+        dataset, picked, _ = step
+        if picked is not None:
+            indices = index_tools.at(picked, checked(indices, len(picked)))
+    if not _loads_as(dataset, ConcatDataset):
+        yield dataset, indices, None
+        return
+    joined = cast(ConcatDataset[Any], dataset)
+    numbers, starts = checked(indices, len(joined)), np.array([0, *joined.cumulative_sizes])
+    members = starts.searchsorted(numbers, side="right") - 1
+    for member in np.unique(members).tolist():
+        rows = np.flatnonzero(members == member)
+        for leaf, own, within in map_indices(
+            joined.datasets[member], numbers[rows] - starts[member]
+        ):
+            yield leaf, own, rows if within is None else rows[within]
+
+
+def leaves(dataset: object) -> list[object]:
+    """Returns every leaf of the dataset, in order."""
+    while (step := _step_inside(dataset)) is not None:
+        dataset = step[0]
+    if not _loads_as(dataset, ConcatDataset):
+        return [dataset]
+    return [
+        leaf for member in cast(ConcatDataset[Any], dataset).datasets for leaf in leaves(member)
+    ]

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from torch.utils.data import DataLoader, default_collate
 
 from .._collate.api import stack
-from .._optimize.plan import choose_collate_fn, choose_dataset
+from .._optimize.plan import Plan
 from . import trial
 from .search import Result, Search
 from .trial import Settings
@@ -24,11 +24,9 @@ class Candidate(NamedTuple):
 def candidates_for(loader: DataLoader[Any]) -> list[Candidate]:
     """Those that would change something."""
     loader = getattr(loader, "base_dataloader", loader)  # Accelerate's wrapper
-    collate_fn = choose_collate_fn(loader)[0]
-    dataset = choose_dataset(loader, collate_fn)[0]
-    found = []
-    if dataset is not loader.dataset or collate_fn is not loader.collate_fn:
-        found.append(Candidate(OPTIMIZE, dataset, collate_fn))
+    plan, found = Plan(loader), []
+    if plan.dataset is not loader.dataset or plan.collate_fn is not loader.collate_fn:
+        found.append(Candidate(OPTIMIZE, plan.dataset, plan.collate_fn))
     if loader.collate_fn is default_collate:
         found.append(Candidate(STACK, loader.dataset, stack))
     return found
