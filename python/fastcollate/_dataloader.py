@@ -13,7 +13,7 @@ from torch.utils import data as torch_data
 
 from ._collate.api import stack
 from ._compat import callers, loaders
-from ._eager import eager
+from ._compat.eager import eager
 from ._errors import ArgumentError, ArgumentTypeError, integer_argument
 from ._loader.config import LoaderConfig, LoaderExtras
 from ._loader.iterator import Iterator, StartupStats

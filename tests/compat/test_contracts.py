@@ -22,6 +22,7 @@ from fastcollate._compat import (
     accelerator,
     attribute,
     collation,
+    eager,
     fetching,
     libraries,
     loaders,
@@ -358,3 +359,28 @@ def test_torchs_iterator_loads_a_batch_without_its_next():
     assert (load().tolist(), load().tolist()) == ([0, 1], [2])
     with pytest.raises(StopIteration):
         load()
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("decorate", [eager.eager, eager._wrapped])
+def test_compiler_traces_neither_an_eager_function_nor_what_it_calls(decorate):
+    def helper(x):
+        return x + torch.compiler.is_dynamo_compiling()
+
+    @decorate
+    def entry(x):
+        return helper(x) + torch.compiler.is_dynamo_compiling()
+
+    for _ in range(2):
+        assert torch.compile(lambda x: entry(x * 2), backend="eager")(torch.ones(())) == 2
+        torch.compiler.reset()
+
+
+def test_callers_are_found_past_the_wrapper_for_an_older_torch():
+    class Asking:
+        @eager._wrapped
+        def __getitems__(self, indices):
+            return [fetching.receiving_collate_fn(self)[0]]
+
+    assert next(iter(stock.DataLoader(Asking(), batch_sampler=[[0]], collate_fn=tuple))) == (tuple,)

@@ -4,11 +4,10 @@ from collections.abc import Iterable, Mapping
 from typing import Any, SupportsIndex
 
 import torch
-from torch.compiler import is_dynamo_compiling
 
 from .._batch.skeleton import BatchSkeleton
 from .._compat import collation, fetching
-from .._eager import untraced
+from .._compat.eager import eager
 from .._errors import ArgumentTypeError, threads_argument
 from .._memory import placement
 from . import routing
@@ -20,6 +19,7 @@ from .rules.pad import Pad
 from .walk import Walk
 
 
+@eager
 def stack(samples: Iterable[Any], *, out: torch.Tensor | None = None) -> Any:
     """Returns what ``default_collate`` returns, but copies into a reused buffer on several threads.
 
@@ -41,8 +41,6 @@ def stack(samples: Iterable[Any], *, out: torch.Tensor | None = None) -> Any:
         {'x': tensor([[1., 1.],
                 [0., 0.]]), 'y': tensor([0, 1])}
     """
-    if is_dynamo_compiling():  # as @eager, which would add a twentieth to the smallest calls
-        return untraced(stack)(samples, out=out)
     if type(samples) is not list or not samples:
         if type(samples) is BatchSkeleton:
             return routing.collate(
@@ -56,6 +54,7 @@ def stack(samples: Iterable[Any], *, out: torch.Tensor | None = None) -> Any:
     return Walk(placement.choose(None, None, fetching.loader_pins())).collate(samples)
 
 
+@eager
 def pad(samples: Iterable[Any]) -> Any:
     """Like `stack`, but pads ragged arrays and lists of numbers on the right with 0.
 
@@ -67,7 +66,7 @@ def pad(samples: Iterable[Any]) -> Any:
         {'ids': tensor([[1, 2, 3],
                 [4, 0, 0]]), 'y': tensor([0, 1])}
     """
-    return PADDING._collate_samples(samples, not is_dynamo_compiling() and fetching.loader_pins())
+    return PADDING._collate_samples(samples, fetching.loader_pins())
 
 
 class Collate:
@@ -119,12 +118,11 @@ class Collate:
         self.pin_memory = pin_memory
         self.threads = None if threads is None else threads_argument(threads)
 
+    @eager
     def __call__(self, samples: Iterable[Any]) -> Any:
-        return self._collate_samples(samples, not is_dynamo_compiling() and fetching.loader_pins())
+        return self._collate_samples(samples, fetching.loader_pins())
 
     def _collate_samples(self, samples: Iterable[Any], loader_pins: bool) -> Any:
-        if is_dynamo_compiling():
-            return untraced(Collate._collate_samples)(self, samples, loader_pins)
         target = placement.choose(self.pin_memory, self.threads, loader_pins)
         return routing.collate(samples, target, self._routes, self.default, self.drop_none)
 
@@ -140,8 +138,6 @@ class DefaultCollate(Collate):
     """Stands in for ``default_collate``. Unlike `stack`, it narrows mixed dtypes in workers."""
 
     def _collate_samples(self, samples: Iterable[Any], loader_pins: bool) -> Any:
-        if is_dynamo_compiling():
-            return untraced(DefaultCollate._collate_samples)(self, samples, loader_pins)
         target = placement.choose(self.pin_memory, self.threads, loader_pins)
         in_worker = not target.keeps_channels_last
         if type(samples) is list and samples:

@@ -12,7 +12,7 @@ from .. import _core
 from .._batch.layout import with_dims_in_order
 from .._compat import collation, modes
 from .._compat import tensors as plain_tensors
-from .._eager import untraced
+from .._compat.eager import eager
 from .._memory import fallbacks, placement
 from .stand_in import StandIn, state_of
 
@@ -162,9 +162,8 @@ class Intercepting(StandIn):
         super().__init__(original)
         state_of(self).update(misses=0, pause=0)
 
+    @eager
     def __call__(self, *arguments: Any, **options: Any) -> Any:
-        if is_dynamo_compiling():
-            return untraced(Intercepting.__call__)(self, *arguments, **options)
         state = state_of(self)  # worker threads may race for it, which only moves a pause
         original = state["original"]
         if state["pause"] > 0:

@@ -3,12 +3,10 @@
 from collections.abc import Iterable
 from typing import Any, ClassVar
 
-from torch.compiler import is_dynamo_compiling
-
 from .. import _core
 from .._batch.skeleton import BatchSkeleton
 from .._compat import fetching, modes
-from .._eager import untraced
+from .._compat.eager import eager
 from .._errors import Declined
 from .._memory import fallbacks, placement
 from .stand_in import StandIn, state_of
@@ -26,16 +24,15 @@ class Replacement(StandIn):
         """Returns the batch, or raises `Declined` without having changed anything."""
         raise NotImplementedError
 
+    @eager
     def __call__(self, samples: Iterable[Any], *arguments: Any, **options: Any) -> Any:
         if arguments or options:
             return state_of(self)["original"](samples, *arguments, **options)
-        return collate_with(self, samples, not is_dynamo_compiling() and fetching.loader_pins())
+        return collate_with(self, samples, fetching.loader_pins())
 
 
 def collate_with(replacement: Replacement, samples: Any, pins: bool) -> Any:
     """Returns the replacement's batch, which it builds in pinned memory if `pins` is true."""
-    if is_dynamo_compiling():
-        return untraced(collate_with)(replacement, samples, pins)
     kind, state = type(replacement), state_of(replacement)
     try:
         if modes.torch_is_watching():

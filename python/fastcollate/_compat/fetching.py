@@ -9,6 +9,7 @@ from typing import Any, Protocol
 from torch.utils.data import IterableDataset, Subset
 
 from . import private
+from .eager import WRAPPER_CODE
 
 _MODULE, _FEATURE = "torch.utils.data._utils.fetch", "loading with workers"
 _MapFetcher = private(f"{_MODULE}:_MapDatasetFetcher", _FEATURE)
@@ -76,6 +77,8 @@ def loader_pins() -> bool:
     """For a collate function: whether a loader has called it directly, and will pin its result."""
     if _FETCH is None or (frame := _frame(1).f_back) is None:
         return False
+    if frame.f_code is WRAPPER_CODE:
+        frame = frame.f_back
     code = frame.f_code
     return (code is _FETCH or code is _FETCH_NEXT) and _iterator_pins(frame)
 
@@ -102,6 +105,8 @@ def receiving_collate_fn(dataset: object) -> tuple[object, bool]:
     if _FETCH is None:
         return None, False
     frame, subsets = _frame(1).f_back, 0
+    if frame is not None and frame.f_code is WRAPPER_CODE:
+        frame = frame.f_back
     while frame is not None and frame.f_code is _SUBSET:
         frame, subsets = frame.f_back, subsets + 1
     if frame is None or frame.f_code is not _FETCH:

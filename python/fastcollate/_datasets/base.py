@@ -5,14 +5,13 @@ from collections.abc import Sized
 from typing import Any
 
 import numpy as np
-from torch.compiler import is_dynamo_compiling
 
 from .._batch.columns import Indices
 from .._batch.skeleton import BatchSkeleton
 from .._collate.api import stack
 from .._collate.request import BatchRequest, request_for
 from .._compat import fetching, modes
-from .._eager import untraced
+from .._compat.eager import eager
 from .._memory import fallbacks
 from .._readers import indices as index_tools
 from .._readers.columns import ColumnReader
@@ -38,18 +37,16 @@ class InPlaceDataset(OwnDataset):
     def _early_copy(self) -> EarlyCopy:
         return EarlyCopy()
 
+    @eager
     def __getitem__(self, index: Any) -> Any:
-        if is_dynamo_compiling():
-            return untraced(InPlaceDataset.__getitem__)(self, index)
         indices = index_tools.of_batch(index, self)
         if indices is None:
             return self._sample(index)
         return stack(self._read(index_tools.as_list(indices), request_for(stack)))
 
+    @eager
     def __getitems__(self, indices: Any) -> Any:
         """Returns the samples, or a skeleton if only a collate function of ours will see them."""
-        if is_dynamo_compiling():
-            return untraced(InPlaceDataset.__getitems__)(self, indices)
         request = request_for(*fetching.receiving_collate_fn(self))
         if request is None:
             _count_plain_batch()

@@ -4,13 +4,12 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
-from torch.compiler import is_dynamo_compiling
 
 from .._batch.columns import Column
 from .._collate import lists, routing
 from .._collate.field import Field
 from .._compat import fetching
-from .._eager import untraced
+from .._compat.eager import eager
 from .._errors import ArgumentTypeError, add_context
 from .._memory import placement
 from .batch import Group, render_batch
@@ -42,9 +41,8 @@ class Transform(Wrapper, routing.ValueRule):
     def __repr__(self) -> str:
         return f"Transform({self.transform!r})"
 
+    @eager
     def __call__(self, sample: Any, *others: Any) -> Any:
-        if is_dynamo_compiling():
-            return untraced(Transform.__call__)(self, sample, *others)
         sample = stored_file(sample)
         if others:  # such as boxes and masks
             return self.transform(_opened(sample), *others)

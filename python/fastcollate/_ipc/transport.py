@@ -24,7 +24,7 @@ import torch
 
 from .. import _core
 from .._compat import fetching
-from .._eager import eager
+from .._compat.eager import eager
 from .._errors import OutOfMemoryError, TransportError
 from .._memory import pinning, settings, usage
 from . import orphans

@@ -8,12 +8,11 @@ from collections.abc import Sized
 from typing import Any
 
 import torch
-from torch.compiler import is_dynamo_compiling
 
 from .._collate.request import request_for
 from .._compat import modes
+from .._compat.eager import eager
 from .._compat.loaders import BaseIterator
-from .._eager import untraced
 from .._errors import WorkerError
 from .._memory import accelerator
 from .batches import BatchScheduler
@@ -104,9 +103,8 @@ class Iterator(BaseIterator):  # type: ignore[misc]
             raise TypeError(f"object of type {type(sampler).__name__!r} has no len()")
         return len(sampler)
 
+    @eager
     def __next__(self) -> Any:
-        if is_dynamo_compiling():
-            return untraced(Iterator.__next__)(self)
         if self._source is None:
             if self._failed:
                 raise WorkerError(

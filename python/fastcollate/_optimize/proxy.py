@@ -10,12 +10,10 @@ import functools
 from collections.abc import Callable, Sized
 from typing import Any
 
-from torch.compiler import is_dynamo_compiling
-
 from .. import _integrations
 from .._collate.request import request_for
 from .._compat import fetching, modes
-from .._eager import untraced
+from .._compat.eager import eager
 from .._errors import Declined
 from .._guards import Guards
 from .._memory import fallbacks
@@ -43,9 +41,8 @@ class Proxy(TakesIndexArrays):
     __slots__ = "__readers__", "__weakref__"
     __readers__: LeafReaders
 
+    @eager
     def __getitems__(self, indices: Any) -> Any:
-        if is_dynamo_compiling():
-            return untraced(Proxy.__getitems__)(self, indices)
         readers, request = self.__readers__, request_for(*fetching.receiving_collate_fn(self))
         dataset: Any = readers.dataset
         try:

@@ -5,11 +5,10 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch.compiler import is_dynamo_compiling
 
 from ... import _core
 from ..._compat import fetching
-from ..._eager import untraced
+from ..._compat.eager import eager
 from ..._errors import ArgumentTypeError
 from ..._memory import placement
 from .. import routing
@@ -36,10 +35,9 @@ class Rule(routing.BaseRule):
 
 
 class ArrayRule(Rule, routing.ColumnRule):
+    @eager
     def __call__(self, samples: Iterable[Any]) -> Any:
         """Applies the rule to whole samples, so that it can be a ``collate_fn`` by itself."""
-        if is_dynamo_compiling():
-            return untraced(ArrayRule.__call__)(self, samples)
         return routing.collate(samples, placement.choose(None, None, fetching.loader_pins()), self)
 
 
