@@ -3,7 +3,6 @@
 With small rows, making and reading those objects takes longer than the gather.
 """
 
-import functools
 import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -12,9 +11,10 @@ import numpy as np
 import torch
 from torch.utils.data import BatchSampler, RandomSampler, SequentialSampler
 
-from .._compat import modes
+from .._guards import defining_module
 from .._readers.indices import SampledIndices
 from .._readers.protocol import OwnDataset, TakesIndexArrays, loads_as_written
+from .._trust import FirstUseCheck, by_library
 
 
 class _ArraySampler:
@@ -56,8 +56,7 @@ class _ArraySampler:
                 yield np.array(batch, np.int64).view(SampledIndices)
 
 
-@functools.cache
-def _agrees_with_torch(drop_last: bool) -> bool:
+def _draws_as_torch(drop_last: bool) -> bool:
     """Compares the indices and the draws with torch's, while the batch size grows."""
 
     def drawn(wrap: Any, generator: torch.Generator | None) -> object:
@@ -72,9 +71,11 @@ def _agrees_with_torch(drop_last: bool) -> bool:
             source.set_state(state)
         return found
 
-    with modes.unwatched():
-        generators = None, torch.Generator()
-        return all(drawn(iter, each) == drawn(_ArraySampler, each) for each in generators)
+    generators = None, torch.Generator()
+    return all(by_library(drawn, iter, each) == drawn(_ArraySampler, each) for each in generators)
+
+
+_CHECK = FirstUseCheck("sampling", _draws_as_torch)
 
 
 def as_arrays(sampler: Iterable[Any], dataset: object) -> Iterable[Any]:
@@ -83,5 +84,9 @@ def as_arrays(sampler: Iterable[Any], dataset: object) -> Iterable[Any]:
         return sampler
     if issubclass(type(dataset), OwnDataset) and not loads_as_written(dataset):
         return sampler
-    usual = type(sampler.sampler) in (RandomSampler, SequentialSampler)
-    return _ArraySampler(sampler) if usual and _agrees_with_torch(sampler.drop_last) else sampler
+    inner = type(sampler.sampler)
+    is_torchs = defining_module(BatchSampler.__iter__) == BatchSampler.__module__
+    usual = is_torchs and inner in (RandomSampler, SequentialSampler)
+    usual = usual and defining_module(inner.__iter__) == inner.__module__
+    agrees = usual and _CHECK.passes(sampler.drop_last, sampler.drop_last)
+    return _ArraySampler(sampler) if agrees else sampler

@@ -23,6 +23,7 @@ def find_reader(dataset: object, guards: Guards) -> Reader:
     kind = type(dataset)
     if issubclass(kind, TensorDataset):
         keeps = guards.keeps_methods(kind, TensorDataset, "__getitem__", "__getitems__")
+        keeps = keeps and not guards.item(vars(dataset), "__getitems__")
         if keeps and (tensors := guards.attribute(dataset, "tensors")):
             if isinstance(tensors, list):
                 guards.contents(tensors)
