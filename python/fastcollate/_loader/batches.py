@@ -3,7 +3,6 @@
 import itertools
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import torch
@@ -35,7 +34,7 @@ class _ThreadPinning:
         self._stocks[number] = stock = pinning.Stock(self._expected.elements())
         return stock
 
-    def finish(self, number: int, batch: Any) -> Any:
+    def finish(self, number: int, batch: object) -> object:
         stock = self._stocks.pop(number)
         stock.clear()
         if batch is END or type(batch) is Failure:
@@ -54,11 +53,10 @@ class _ThreadPinning:
             self._stocks.popitem()[1].clear()
 
 
-def _pin_if_asked(leaf: Any, stock: pinning.Stock) -> object:
-    plain = type(leaf) is torch.Tensor and not leaf.requires_grad and tensors.describe(leaf)
-    if plain and stock.was_short_of(leaf):
-        return pinning.pinned_copy(leaf, settings.share().threads)
-    return leaf
+def _pin_if_asked(leaf: object, stock: pinning.Stock) -> object:
+    if type(leaf) is not torch.Tensor or leaf.requires_grad or not tensors.describe(leaf):
+        return leaf
+    return pinning.pinned_copy(leaf, settings.share().threads) if stock.was_short_of(leaf) else leaf
 
 
 class BatchScheduler(Scheduler):
@@ -69,7 +67,7 @@ class BatchScheduler(Scheduler):
 
     def __init__(self, config: LoaderConfig, progress: Progress) -> None:
         self._pending: dict[int, int] = {}  # the worker of each batch not yet taken, oldest first
-        self._arrived: dict[int, Any] = {}
+        self._arrived: dict[int, object] = {}
         self._replays = config.is_iterable and config.uses_threads and progress.readers[0].taken > 0
         if config.is_iterable and config.uses_threads:
             depth = config.depth * config.num_workers
@@ -80,7 +78,7 @@ class BatchScheduler(Scheduler):
         self._readers = progress.readers if job.recorder else None
         super().__init__(job, config, progress)
 
-    def _begin(self, indices: Iterator[Any]) -> None:
+    def _begin(self, indices: Iterator[object]) -> None:
         workers = range(self.config.num_workers)
         self._indices, self._numbers = indices, itertools.count()
         self._turns = self._workers_in_turn()
@@ -101,7 +99,7 @@ class BatchScheduler(Scheduler):
         loads = self._loads
         if not loads or (indices := next(self._indices, END)) is END:
             return
-        if self.config.batched and type(indices) in (list, np.ndarray):
+        if self.config.batched and (type(indices) is list or type(indices) is np.ndarray):
             indices = indices.copy()  # a sampler may refill it before a worker has read it
         if self.config.in_order:
             while (worker := next(self._turns)) not in loads:
@@ -115,8 +113,8 @@ class BatchScheduler(Scheduler):
         stock = self._pinning.stock_for(number) if self._pinning else None
         self._send(worker, number, (self._epoch, self.progress.number(number), indices, stock))
 
-    def _wait(self) -> tuple[int, Any]:
-        """The batch that is next, and its number."""
+    def _wait(self) -> tuple[int, object]:
+        """Returns the number of the batch that is next, and that batch."""
         if not self.config.in_order:
             return self._receive()
         number = next(iter(self._pending))
@@ -124,7 +122,7 @@ class BatchScheduler(Scheduler):
             self._arrived.update([self._receive()])
         return number, self._arrived.pop(number)
 
-    def take(self) -> Any:
+    def take(self) -> object:
         while self._pending:
             number, batch = self._wait()
             worker = self._pending.pop(number)

@@ -41,7 +41,7 @@ class _TaskEnd(NamedTuple):
 
 
 class _Chunk:
-    def __init__(self, packed: list[Any], end: _TaskEnd | None) -> None:
+    def __init__(self, packed: list[object], end: _TaskEnd | None) -> None:
         self.items, self.end = list(map(_unpack, packed)), end
 
     def pin_memory(self) -> "_Chunk":
@@ -50,7 +50,7 @@ class _Chunk:
         return self
 
 
-def _unpack(packed: Any) -> Any:
+def _unpack(packed: Any) -> object:
     if type(packed) is Marked:
         return Marked(_unpack(packed.result), packed.snapshots)
     return packed if type(packed) is Failure else sample_pickler.unpack(packed)
@@ -59,11 +59,11 @@ def _unpack(packed: Any) -> Any:
 class _Outbox:
     """Pickles as a `_Chunk` of what it holds at that moment, and is then empty."""
 
-    def __init__(self, items: deque[Any], end: _TaskEnd | None = None) -> None:
+    def __init__(self, items: deque[object], end: _TaskEnd | None = None) -> None:
         self.items, self.end = items, end
         self.posted = False
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         self.posted = False  # first, so that an item which comes too late is posted anew
         return _Chunk, ([self.items.popleft() for _ in range(len(self.items))], self.end)
 
@@ -73,7 +73,7 @@ class _Produce:
 
     def __init__(self, config: LoaderConfig) -> None:
         self._dataset: Any = config.dataset
-        self._convert: Callable[[Any], Any] = config.collate_fn
+        self._convert: Callable[[Any], object] = config.collate_fn
         self._epoch = -1
 
     def _begin(self) -> None:
@@ -86,10 +86,10 @@ class _Produce:
     def _end(self, count: int) -> _TaskEnd:
         raise NotImplementedError
 
-    def __call__(self, task: tuple[tuple[int, int], list[Any]]) -> _Outbox:
+    def __call__(self, task: tuple[tuple[int, int], list[object]]) -> _Outbox:
         key, indices = task
         if key[0] != self._epoch:
-            self._backlog: deque[Any] = deque()
+            self._backlog: deque[object] = deque()
             self._pack = sample_pickler.Packer(_core.SMALL_BYTES, spares_batches=True).pack
             self._begin()
             self._epoch = key[0]
@@ -145,7 +145,7 @@ class _FromStream(_Produce):
         self._is_idle = False
         self.recorder.open(self._open)
 
-    def _open(self) -> tuple[Fetcher, Callable[[int, object], Any]]:
+    def _open(self) -> tuple[Fetcher, Callable[[int, object], object]]:
         fetcher = make_fetcher(self._dataset, False, self._convert, False)
         return fetcher, lambda number, indices: fetcher.fetch(None)
 
@@ -175,8 +175,8 @@ class _WorkerState:
 
     def __init__(self, worker: int) -> None:
         self.worker = worker
-        self.arrived: deque[Any] = deque()  # items, and a _TaskEnd after those of each task
-        self.dealt: deque[Any] = deque()  # its indices that have not been sent
+        self.arrived: deque[object] = deque()  # items, and a _TaskEnd after those of each task
+        self.dealt: deque[object] = deque()  # its indices that have not been sent
         self.numbers: deque[int] = deque()  # in the epoch, of its items that are yet to be consumed
         self.ended = False
 
@@ -189,8 +189,8 @@ class ChunkScheduler(Scheduler):
         job = (_FromStream if config.is_iterable else _FromMap)(config, progress)
         super().__init__(job, config, progress)
 
-    def _begin(self, indices: Iterator[Any]) -> None:
-        self._indices: Iterator[Any] | None = None if self._is_iterable else indices
+    def _begin(self, indices: Iterator[object]) -> None:
+        self._indices: Iterator[object] | None = None if self._is_iterable else indices
         self._states = [_WorkerState(worker) for worker in range(self.config.num_workers)]
         self._turns = deque(self._states)
         self._turns.rotate(-self.progress.turn)
@@ -221,8 +221,9 @@ class ChunkScheduler(Scheduler):
 
     def _settle(self, state: _WorkerState) -> None:
         """Sends a new task for each one whose items have all been consumed."""
-        while state.arrived and type(state.arrived[0]) is _TaskEnd:
-            items, backlog, ended, snapshots = state.arrived.popleft()
+        while state.arrived and type(end := state.arrived[0]) is _TaskEnd:
+            items, backlog, ended, snapshots = end
+            state.arrived.popleft()
             self.progress.readers[state.worker].note(snapshots)
             state.ended = state.ended or ended
             if not state.ended:
@@ -235,12 +236,13 @@ class ChunkScheduler(Scheduler):
         worker, chunk = self._receive()
         if type(chunk) is Failure:  # not one item's, so the worker's place in the order is lost
             chunk.throw()
+        assert isinstance(chunk, _Chunk)
         state = self._states[worker]
         state.arrived.extend(chunk.items)
         if chunk.end is not None:
             state.arrived.append(chunk.end)
 
-    def take(self) -> Any:
+    def take(self) -> object:
         turns, idle, progress = self._turns, 0, self.progress
         while turns:
             state = turns[0]

@@ -44,12 +44,12 @@ class LoaderExtras:
 
 @dataclasses.dataclass(frozen=True)
 class LoaderConfig:
-    """It checks nothing, so that the tuner can `replace` any argument."""
+    """Holds a loader's arguments. It checks none, so that the tuner can `replace` any of them."""
 
     dataset: Any
     index_sampler: Iterable[Any]  # gives the indices for each fetch
     batched: bool  # whether a fetch loads a list of samples, and not one
-    collate_fn: Callable[[Any], Any]
+    collate_fn: Callable[[Any], object]
     drop_last: bool
     generator: torch.Generator | None
     in_order: bool
@@ -68,8 +68,11 @@ class LoaderConfig:
     has_fixed_order: bool = False  # whether reading far ahead in the sampler changes nothing
 
     @classmethod
-    def of(cls, loader: DataLoader[Any], **changes: Any) -> "LoaderConfig":
-        """An argument among the changes is not read: ``num_workers="auto"`` would run trials."""
+    def of(cls, loader: DataLoader[object], **changes: Any) -> "LoaderConfig":
+        """Returns the loader's arguments with those changes.
+
+        A changed one is not read from the loader, since ``num_workers="auto"`` would run trials.
+        """
         loader = getattr(loader, "base_dataloader", loader)  # Accelerate's wrapper
         names = ["dataset", "multiprocessing_context", *PASSED_ON]
         if isinstance(loader, LoaderExtras):
@@ -87,8 +90,8 @@ class LoaderConfig:
     def replace(self, **changes: Any) -> "LoaderConfig":
         return dataclasses.replace(self, **changes)
 
-    def torch_loader(self) -> DataLoader[Any]:
-        """One with those of the arguments that torch knows."""
+    def torch_loader(self) -> DataLoader[object]:
+        """Returns torch's own loader, with those of the arguments that it knows."""
         arguments = {name: getattr(self, name) for name in PASSED_ON}
         context = self.multiprocessing_context if self.num_workers else None
         return loaders.stock_loader(
@@ -109,7 +112,7 @@ class LoaderConfig:
 
     @property
     def processes(self) -> int:
-        """How many have their own copy of the dataset."""
+        """The number of workers that have their own copy of the dataset."""
         return 0 if self.uses_threads else self.num_workers
 
     @property

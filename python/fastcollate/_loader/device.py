@@ -33,8 +33,8 @@ def _is_leaf(value: object) -> bool:
     )
 
 
-def map_movable(batch: object, move: Callable[[Any], object]) -> Any:
-    """The batch with `move` applied to its tensors, and to other objects that have a ``to``."""
+def map_movable(batch: object, move: Callable[[Any], object]) -> object:
+    """Returns the batch with `move` applied to each object that has a ``to`` method."""
     return _tree.map_leaves(
         batch, lambda _, leaf: move(leaf) if _can_move(leaf) else leaf, _is_leaf
     )
@@ -57,12 +57,12 @@ class _Wrapper:
 class Moved(_Wrapper):
     """A `Source` for devices other than CUDA's: a plain ``to``."""
 
-    def take(self) -> Any:
+    def take(self) -> object:
         return map_movable(self.source.take(), lambda value: value.to(self._device))
 
 
 class _Copied(NamedTuple):
-    batch: Any
+    batch: object
     event: torch.cuda.Event
     copies: list[torch.Tensor]
     made_for: torch.cuda.Stream
@@ -79,18 +79,18 @@ class _Copier:
         self.stream = accelerator.copy_stream(device)
         self.pid, self.thread = os.getpid(), threading.get_ident()
         self._registry = Registry(self.stream)
-        self._in_flight: deque[tuple[torch.cuda.Event, list[Any]]] = deque()  # and their memory
+        self._in_flight: deque[tuple[torch.cuda.Event, list[object]]] = deque()  # and their memory
         self._batches = 0
 
-    def start(self, batch: Any) -> _Copied:
+    def start(self, batch: object) -> _Copied:
         if self._batches % _SWEEP_EVERY == 0 and (finished := self._registry.finished()):
             self.reap(0)
             self._registry.release(finished)
         self._batches += 1
-        held: list[Any] = []
+        held: list[object] = []
         copies: list[torch.Tensor] = []
 
-        def move(value: Any) -> Any:
+        def move(value: Any) -> object:
             plain = type(value) is torch.Tensor and tensors.describe(value) and value.numel()
             if not plain:
                 return self.stream.move(value)
@@ -106,7 +106,7 @@ class _Copier:
         return _Copied(batch, event, copies, self.stream.callers_stream())
 
     def _readable(self, tensor: torch.Tensor) -> torch.Tensor:
-        """In memory that the device can read by itself, if there is room for that."""
+        """Returns the tensor in memory that the device can read by itself, if there is room."""
         if (view := self._registry.registered_view(tensor)) is not None:
             return view
         return pinning.pinned_copy(tensor, settings.share().threads)
@@ -139,7 +139,7 @@ def _finish_others() -> None:
 
 
 class Prefetched(_Wrapper):
-    """A `Source`."""
+    """A `Source` that copies each batch to a CUDA device one step ahead of the loop."""
 
     _copier: _Copier | None = None
     _ahead: Any = None
@@ -150,12 +150,12 @@ class Prefetched(_Wrapper):
         super().__init__(source, device)
         self._hold = before_reading_ahead
 
-    def _fetch(self, copier: _Copier) -> Any:
+    def _fetch(self, copier: _Copier) -> object:
         copier.reap(_MOST_IN_FLIGHT - 1)
         batch = self.source.take()
         return batch if batch is END or type(batch) is Failure else copier.start(batch)
 
-    def take(self) -> Any:
+    def take(self) -> object:
         _finish_others()
         copier = self._copier = self._copier or _Copier(self._device)
         copier.thread = threading.get_ident()

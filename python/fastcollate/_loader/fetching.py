@@ -17,8 +17,8 @@ from .workers.threads import stop_if_cancelled
 Task = tuple[int, int, Any, pinning.Stock | None]  # the epoch, the batch's number and its indices
 
 
-class _Cancellable(list[Any]):
-    def __iter__(self) -> Iterator[Any]:
+class _Cancellable(list[object]):
+    def __iter__(self) -> Iterator[object]:
         for index in super().__iter__():
             stop_if_cancelled()
             yield index
@@ -36,7 +36,7 @@ class _Fetching:
         by_sample = config.batched and not getattr(config.dataset, "__getitems__", None)
         self._cancellable = threads and by_sample
 
-    def open(self) -> tuple[Fetcher, Callable[[int, Any], Any]]:
+    def open(self) -> tuple[Fetcher, Callable[[int, object], object]]:
         """Returns a new fetcher, and a function that gives a batch from its number and indices."""
         self._seed(-1)
         fetcher = make_fetcher(*self._arguments)
@@ -46,7 +46,7 @@ class _Fetching:
         if self._progress is not None:
             thread_generators.use(Seeded(functools.partial(self._progress.seed, number)))
 
-    def fetch_batch(self, fetcher: Fetcher, number: int, indices: Any) -> Any:
+    def fetch_batch(self, fetcher: Fetcher, number: int, indices: Any) -> object:
         self._seed(number)
         return fetcher.fetch(_Cancellable(indices) if self._cancellable else indices)
 

@@ -1,7 +1,6 @@
 """Loading with no workers, by way of torch's own iterator."""
 
 from collections.abc import Callable
-from typing import Any
 
 from .._compat.fetching import Fetcher
 from .._compat.loaders import batch_loader_of, fetcher_of
@@ -16,7 +15,7 @@ class InlineSource:
     def __init__(self, config: LoaderConfig, progress: Progress) -> None:
         self._config, self._progress = config, progress
         self._generator = progress.seed_generator(config.generator)
-        self._load: Callable[[], Any]
+        self._load: Callable[[], object]
         if not config.is_iterable:
             self._load = batch_loader_of(self._torch_iterator())
             return
@@ -29,13 +28,13 @@ class InlineSource:
     def _torch_iterator(self) -> object:
         return iter(self._config.replace(generator=self._generator).torch_loader())
 
-    def _open_stream(self) -> tuple[Fetcher, Callable[[int, object], Any]]:
+    def _open_stream(self) -> tuple[Fetcher, Callable[[int, object], object]]:
         load = batch_loader_of(iterator := self._torch_iterator())
         if self._generator is not None:  # in case the stream has to be opened again
             self._generator = self._progress.copy_of_seed_generator(self._generator)
         return fetcher_of(iterator), lambda number, indices: load()
 
-    def take(self) -> Any:
+    def take(self) -> object:
         progress = self._progress
         try:
             batch = self._load()

@@ -5,7 +5,7 @@ import sys
 import time
 import warnings
 from collections.abc import Sized
-from typing import Any
+from multiprocessing.process import BaseProcess
 
 import torch
 
@@ -37,7 +37,7 @@ class StartupStats:
 
 
 def _for_transfer(config: LoaderConfig) -> LoaderConfig:
-    """Slabs are read where they lie. A batch that is built here is best built in pinned memory."""
+    """Returns the arguments that suit ``device=``: a batch that is built here is built pinned."""
     if (device := config.device) is None or device.type != "cuda":
         return config
     in_processes = config.num_workers > 0 and not config.uses_threads
@@ -80,7 +80,7 @@ class Iterator(BaseIterator):  # type: ignore[misc]
         length: int | None = None,
         progress: Progress | None = None,
     ) -> None:
-        """`length`: what an iterable dataset has said that it has."""
+        """`length` is the number of items that an iterable dataset has said that it has."""
         self._length, self._yielded = length, 0
         self._config, self._startup = config, startup or StartupStats()
         self._begun, self._failed = time.monotonic(), False
@@ -104,7 +104,7 @@ class Iterator(BaseIterator):  # type: ignore[misc]
         return len(sampler)
 
     @eager
-    def __next__(self) -> Any:
+    def __next__(self) -> object:
         if self._source is None:
             if self._failed:
                 raise WorkerError(
@@ -140,7 +140,7 @@ class Iterator(BaseIterator):  # type: ignore[misc]
         return batch
 
     def _warn_of_duplicates(self) -> None:
-        """It starts with torch's words, by which people filter it."""
+        """Warns in words that start as torch's do, since people filter by those."""
         warnings.warn(
             f"Length of IterableDataset {self._config.dataset} was reported to be {self._length}, "
             "but more items have been fetched. Each worker gets a copy of the dataset, which "
@@ -149,7 +149,7 @@ class Iterator(BaseIterator):  # type: ignore[misc]
         )
 
     def restart(self, length: int | None = None) -> bool:
-        """Starts another epoch on the same workers. False if they are no longer all there."""
+        """Starts another epoch on the same workers. Returns False if some of them are gone."""
         self._length, self._yielded = length, 0
         try:
             if self._source is not None and self._source.alive():
@@ -182,12 +182,12 @@ class Iterator(BaseIterator):  # type: ignore[misc]
         if not sys.is_finalizing():
             self.close()
 
-    def __getstate__(self) -> Any:
+    def __getstate__(self) -> object:
         raise TypeError("a DataLoader's iterator cannot be pickled")
 
     # Programs reach for these two on torch's iterator.
     _shutdown_workers = close
 
     @property
-    def _workers(self) -> list[Any]:
+    def _workers(self) -> list[BaseProcess]:
         return [] if self._processes is None else list(self._processes.processes)

@@ -8,11 +8,12 @@ import numpy as np
 import torch
 
 from .. import _core, _tree
+from .._batch.columns import Array
 from .._collate.request import request_for
 from .config import LoaderConfig
 
 
-def collate_for_thread(config: LoaderConfig) -> Callable[[Any], Any]:
+def collate_for_thread(config: LoaderConfig) -> Callable[[Any], object]:
     """Returns the collate function, made to copy any memory that a batch shares with its samples.
 
     A dataset that several threads read must be thread-safe, and so cannot refill anything.
@@ -24,14 +25,14 @@ def collate_for_thread(config: LoaderConfig) -> Callable[[Any], Any]:
     return functools.partial(_collate_apart, config.collate_fn, config.batched)
 
 
-def _collate_apart(collate_fn: Callable[[Any], Any], batched: bool, samples: Any) -> Any:
+def _collate_apart(collate_fn: Callable[[Any], object], batched: bool, samples: Any) -> Any:
     # A refilled array is the last sample's too, or else the batch is wrong under torch as well.
     leaves = _tree.flatten(samples[-1] if batched else samples).values()
     spans = [span for leaf in leaves if (span := _core.span_of(leaf))]
     batch = collate_fn(samples)
     copies: dict[int, object] = {}
 
-    def apart(_: _tree.Path, leaf: Any) -> object:
+    def apart(_: _tree.Path, leaf: Array) -> object:
         own = _core.span_of(leaf)
         if not (own and any(own[0] < high and low < own[1] for low, high in spans)):
             return leaf
@@ -43,7 +44,7 @@ def _collate_apart(collate_fn: Callable[[Any], Any], batched: bool, samples: Any
     return copied if copies else batch
 
 
-def _copy(array: torch.Tensor | np.ndarray[Any, Any]) -> object:
+def _copy(array: Array) -> object:
     if isinstance(array, np.ndarray):
         return array.copy(order="K")
     if type(array) is not torch.Tensor or not array.numel():

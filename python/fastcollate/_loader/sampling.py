@@ -4,7 +4,7 @@ With small rows, making and reading those objects takes longer than the gather.
 """
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -26,7 +26,7 @@ class _ArraySampler:
     def __len__(self) -> int:
         return len(self._batches)
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[object]:
         batches = self._batches
         sampler: Any = batches.sampler
         size, count = batches.batch_size, len(sampler.data_source)
@@ -59,7 +59,9 @@ class _ArraySampler:
 def _draws_as_torch(drop_last: bool) -> bool:
     """Compares the indices and the draws with torch's, while the batch size grows."""
 
-    def drawn(wrap: Any, generator: torch.Generator | None) -> object:
+    def drawn(
+        wrap: Callable[[BatchSampler], Iterable[Any]], generator: torch.Generator | None
+    ) -> object:
         source = generator or torch.default_generator
         batches = BatchSampler(RandomSampler(range(11), generator=generator), 2, drop_last)
         state, found = source.get_state(), []
@@ -78,7 +80,7 @@ def _draws_as_torch(drop_last: bool) -> bool:
 _CHECK = FirstUseCheck("sampling", _draws_as_torch)
 
 
-def as_arrays(sampler: Iterable[Any], dataset: object) -> Iterable[Any]:
+def as_arrays(sampler: Iterable[object], dataset: object) -> Iterable[object]:
     """Returns a sampler of the same indices. They are arrays if no user's code sees them."""
     if type(sampler) is not BatchSampler or not issubclass(type(dataset), TakesIndexArrays):
         return sampler

@@ -16,12 +16,12 @@ from .workers.threads import Threads
 
 
 class Workers(Protocol):
-    """Each runs one job on the tasks that it is sent."""
+    """Processes or threads, of which each runs one job on the tasks that it is sent."""
 
     def send(self, worker: int, key: object, task: object) -> None: ...
 
-    def receive(self) -> tuple[Any, Any]:
-        """A key, and a result or a `Failure`. Raises if a worker has died, or at the timeout."""
+    def receive(self) -> tuple[Any, object]:
+        """Returns a task's key with its result or `Failure`. Raises at a death or a timeout."""
 
     def cancel(self) -> None:
         """The tasks sent so far are no longer wanted. Their results may come all the same."""
@@ -71,7 +71,7 @@ class Scheduler:
             self.close(abruptly=True)
             raise
 
-    def _begin(self, indices: Iterator[Any]) -> None:
+    def _begin(self, indices: Iterator[object]) -> None:
         """Sends an epoch's first tasks."""
         raise NotImplementedError
 
@@ -79,7 +79,7 @@ class Scheduler:
         """Lets go of what has not been delivered."""
         raise NotImplementedError
 
-    def take(self) -> Any:
+    def take(self) -> object:
         raise NotImplementedError
 
     def _workers_in_turn(self) -> Iterator[int]:
@@ -89,7 +89,7 @@ class Scheduler:
     def _send(self, worker: int, key: object, task: object) -> None:
         self.workers.send(worker, (self._epoch, key), task)
 
-    def _receive(self) -> tuple[Any, Any]:
+    def _receive(self) -> tuple[Any, object]:
         while True:
             (epoch, key), result = self.workers.receive()
             if epoch == self._epoch:

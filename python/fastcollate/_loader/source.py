@@ -2,7 +2,7 @@
 
 import enum
 import traceback
-from typing import Any, NoReturn, Protocol
+from typing import Any, Final, NoReturn, Protocol
 
 GRACE_SECONDS = 1.0  # that an abrupt close gives workers to finish
 
@@ -11,18 +11,18 @@ class _End(enum.Enum):  # which keeps its identity through a pickle
     END = enum.auto()
 
 
-END: Any = _End.END
+END: Final = _End.END
 
 
 class Failure:
     """An error of the dataset or the collate function, in its batch's place in the epoch."""
 
     def __init__(self, error: object) -> None:
-        """From an exception, or from a worker process's ``ExceptionWrapper``."""
+        """Takes an exception, or a worker process's ``ExceptionWrapper``."""
         self._errors: list[Any] = [error]
 
     def throw(self) -> NoReturn:
-        """Leaves no reference cycle, which would keep an abandoned iterator's workers running."""
+        """Raises the error. It leaves no reference cycle, which would keep workers running."""
         if isinstance(self._errors[0], BaseException):
             raise self._errors.pop()
         try:
@@ -34,16 +34,19 @@ class Failure:
 
 
 class Source(Protocol):
-    """Starts its first epoch when it is made. After an exception it is good only for `close`."""
+    """Gives an iterator its batches. Its first epoch starts when it is made.
 
-    def take(self) -> Any:
-        """The next batch, a `Failure`, or `END`."""
+    After it has raised, only `close` may be called.
+    """
+
+    def take(self) -> object:
+        """Returns the next batch, a `Failure`, or `END`."""
 
     def restart(self) -> None:
         """Drops what is left of this epoch, and starts another."""
 
     def alive(self) -> bool:
-        """Whether all its workers are."""
+        """Returns whether all its workers are still running."""
 
     def close(self, *, abruptly: bool = False) -> None:
         """Stops the workers. `abruptly`: some may be dead or stuck, so do not wait long."""

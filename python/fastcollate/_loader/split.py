@@ -42,14 +42,14 @@ _LEAST_APART = 4096  # there are many such arrays in a message, and a pipe is sl
 
 
 class _LoadRows:
-    """A worker's job. Gives what is left of the samples."""
+    """A worker's job: stores some samples in their rows, and returns what is left of them."""
 
     def __init__(self, dataset: object, recorder: MapRecorder | None) -> None:
-        """A process has a recorder."""
+        """`recorder` is None for threads, which share the loader's own dataset."""
         self._dataset, self.recorder, self._epoch = dataset, recorder, -1
 
     def __call__(
-        self, task: tuple[int, Seeded | None, Sequence[Any], int, BatchBuffer | BufferLoan]
+        self, task: tuple[int, Seeded | None, Sequence[object], int, BatchBuffer | BufferLoan]
     ) -> object:
         epoch, seeded, indices, first_row, lent = task
         if seeded is not None:
@@ -64,8 +64,8 @@ class _LoadRows:
         return samples
 
     def _load(
-        self, indices: Sequence[Any], first_row: int, lent: BatchBuffer | BufferLoan
-    ) -> list[Any]:
+        self, indices: Sequence[object], first_row: int, lent: BatchBuffer | BufferLoan
+    ) -> list[object]:
         dataset, indices, threads = unwrap_subsets(self._dataset, indices)
         # It is closed before the consumer hears that we are done.
         with contextlib.closing(lent.open() if isinstance(lent, BufferLoan) else lent) as buffer:
@@ -82,7 +82,7 @@ class _LoadRows:
         return samples
 
 
-def _load_together(dataset: object, indices: Sequence[Any]) -> list[Any]:
+def _load_together(dataset: object, indices: Sequence[object]) -> list[object]:
     samples = loading.load_together(dataset, indices)
     if not isinstance(samples, list) or len(samples) != len(indices):
         raise UnsupportedError(
@@ -105,11 +105,11 @@ class _Samples:
 
 class _Batch:
     def __init__(
-        self, indices: Sequence[Any], parts: list[tuple[int, range]], storing: Storing
+        self, indices: Sequence[object], parts: list[tuple[int, range]], storing: Storing
     ) -> None:
         self.indices = indices
         self.parts = parts  # each a worker and its rows
-        self.samples: list[Any] = [None] * len(indices)
+        self.samples: list[object] = [None] * len(indices)
         self.buffer = BatchBuffer({}, storing)
         self.started = self.probing = False
         self.unanswered = 0
@@ -187,7 +187,7 @@ class SplitScheduler(Scheduler):
             return self._request.target() if self._request else placement.choose(pin_memory=False)
 
     def _layout_for(self, batch: _Batch) -> Layout:
-        """A small field travels faster with its sample."""
+        """Returns the fields that get a buffer. A small one travels faster with its sample."""
         if self._shared and not placement.can_use_slabs():
             fallbacks.count(*placement.NO_SLABS)
             return {}
@@ -229,6 +229,7 @@ class SplitScheduler(Scheduler):
         if type(result) is Failure:
             batch.failures[first_row] = result
         else:
+            assert isinstance(result, list)
             batch.samples[first_row : first_row + len(result)] = result
         if batch.probing and not batch.unanswered:
             batch.probing = False
@@ -250,7 +251,7 @@ class SplitScheduler(Scheduler):
         for row in rows:
             batch.samples[row] = batch.buffer.store(row, batch.samples[row])
 
-    def take(self) -> Any:
+    def take(self) -> object:
         self._join_starter()
         if self._late_failure is not None:
             self._late_failure.throw()
@@ -277,7 +278,7 @@ class SplitScheduler(Scheduler):
             if self._batches and not self._batches[-1].started:
                 self._start_when_buffers_return()
 
-    def _collate(self, batch: _Batch) -> Any:
+    def _collate(self, batch: _Batch) -> object:
         present = sum(sample is not None for sample in batch.samples)
         skeleton = batch.buffer.finish(batch.samples)
         if self._layout and self._storing is not Storing.NOTHING:

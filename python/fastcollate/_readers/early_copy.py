@@ -6,7 +6,6 @@ more than it saves. Samples that stay in memory anyway are copied faster in one 
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from .. import _tree
 from .._batch.buffer import BatchBuffer
@@ -21,7 +20,7 @@ LEAST_FIELD_BYTES = 8 << 20  # of all rows; a smaller field's samples stay in ca
 _LONGEST_PAUSE = 256  # batches
 
 # Stores the samples at some indices in a buffer, from a row on. Returns what is left of them.
-FillRows = Callable[[Sequence[Any], BatchBuffer, int], list[Any]]
+FillRows = Callable[[Sequence[object], BatchBuffer, int], list[object]]
 
 
 class EarlyCopy:
@@ -46,10 +45,10 @@ class EarlyCopy:
     def load(
         self,
         fill_rows: FillRows,
-        indices: Sequence[Any],
+        indices: Sequence[object],
         threads: RowThreadPool,
         request: BatchRequest,
-    ) -> BatchSkeleton | list[Any]:
+    ) -> BatchSkeleton | list[object]:
         """Returns the batch, with the fields that are worth it copied as their samples came."""
         count = len(indices)
         # The first samples give the layout. Threads would have to wait for the slowest of those.
@@ -89,7 +88,7 @@ def _memory_was_reused(rows: BufferRows, threads: RowThreadPool) -> bool:
     return len(places) <= len(rows.read_from) // 2 + threads.threads
 
 
-def _worth_copying(samples: list[Any], count: int, request: BatchRequest) -> Layout:
+def _worth_copying(samples: list[object], count: int, request: BatchRequest) -> Layout:
     samples = [sample for sample in samples if sample is not None]
     if len(samples) < 2:
         return {}

@@ -18,7 +18,7 @@ class SampledIndices(np.ndarray[Any, np.dtype[np.int64]]):
     """Stands for the list of Python integers that torch's sampler would have given."""
 
 
-def as_given(indices: Iterable[Any]) -> list[Any]:
+def as_given(indices: Iterable[object]) -> list[object]:
     """Returns the very index objects of a sampler, for code that may tell their types apart."""
     return indices.tolist() if isinstance(indices, SampledIndices) else list(indices)
 
@@ -61,7 +61,7 @@ def integers(indices: Any, length: int) -> Indices | None:
     return np.array([one(item, length) for item in items], np.int64) if checked is None else checked
 
 
-def look_up(held: Sequence[Any], positions: Sequence[Any]) -> list[Any]:
+def look_up(held: Sequence[object], positions: Sequence[Any]) -> list[object]:
     """Returns what a ``Subset`` that holds these indices has at those positions."""
     try:
         return [held[position] for position in positions]

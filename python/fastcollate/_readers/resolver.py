@@ -21,7 +21,7 @@ from .protocol import NO_THREADS, OwnDataset, loads_as_written
 MAY_WRAP = OwnDataset, Subset, ConcatDataset
 
 
-def _loads_as(dataset: object, base: type[Subset[Any] | ConcatDataset[Any]]) -> bool:
+def _loads_as(dataset: object, base: type[Subset[object] | ConcatDataset[object]]) -> bool:
     """Returns whether the dataset is of that class, and neither a subclass nor a patch loads it."""
     kind = type(dataset)
     if not issubclass(kind, base):
@@ -35,7 +35,7 @@ def _loads_as(dataset: object, base: type[Subset[Any] | ConcatDataset[Any]]) -> 
     return True
 
 
-def _step_inside(dataset: Any) -> tuple[object, Sequence[Any] | None, RowThreadPool] | None:
+def _step_inside(dataset: Any) -> tuple[object, Sequence[object] | None, RowThreadPool] | None:
     """Returns the one dataset that this wraps, any indices that it picks, and its threads."""
     if _loads_as(dataset, Subset):
         return dataset.dataset, dataset.indices, NO_THREADS
@@ -44,8 +44,8 @@ def _step_inside(dataset: Any) -> tuple[object, Sequence[Any] | None, RowThreadP
 
 
 def unwrap_subsets(
-    dataset: object, indices: Sequence[Any], threads: RowThreadPool = NO_THREADS
-) -> tuple[object, Sequence[Any], RowThreadPool]:
+    dataset: object, indices: Sequence[object], threads: RowThreadPool = NO_THREADS
+) -> tuple[object, Sequence[object], RowThreadPool]:
     """Returns the dataset inside, the very index objects that it would get, and the most threads.
 
     It stops at a ``ConcatDataset``, whose own code may have to load the samples.
@@ -78,7 +78,7 @@ def map_indices(
     if not _loads_as(dataset, ConcatDataset):
         yield dataset, indices, None
         return
-    joined = cast(ConcatDataset[Any], dataset)
+    joined = cast(ConcatDataset[object], dataset)
     numbers, starts = checked(indices, len(joined)), np.array([0, *joined.cumulative_sizes])
     members = starts.searchsorted(numbers, side="right") - 1
     for member in np.unique(members).tolist():
@@ -96,5 +96,5 @@ def leaves(dataset: object) -> list[object]:
     if not _loads_as(dataset, ConcatDataset):
         return [dataset]
     return [
-        leaf for member in cast(ConcatDataset[Any], dataset).datasets for leaf in leaves(member)
+        leaf for member in cast(ConcatDataset[object], dataset).datasets for leaf in leaves(member)
     ]

@@ -8,7 +8,7 @@ import torch
 
 from .. import _core, _tree
 from .._batch.buffer import BatchBuffer
-from .._batch.columns import BufferRows
+from .._batch.columns import Array, BufferRows
 from .._batch.layout import FieldLayout
 from .._batch.skeleton import IN_COLUMN
 from .._collate.arrays import from_numpy
@@ -52,7 +52,7 @@ class FieldSpec:
         self.shape, self.dtype = layout
 
     def accept(self, value: Any) -> torch.Tensor:
-        """A value that `fill` assigned, as a tensor that the field holds without loss."""
+        """Returns a value that `fill` assigned as a tensor, if the field holds it without loss."""
         try:
             if not isinstance(value, torch.Tensor):
                 value = from_numpy(np.asanyarray(value), self.name)
@@ -73,8 +73,8 @@ class FieldSpec:
         return cast
 
 
-def describe(like: object) -> Any:
-    """The example with a `FieldSpec` for each leaf."""
+def describe(like: object) -> object:
+    """Returns the example sample with a `FieldSpec` in place of each leaf."""
 
     def spec(path: _tree.Path, value: object) -> FieldSpec:
         trail = tuple((_tree.find(like, path[:depth]), key) for depth, key in enumerate(path))
@@ -88,11 +88,11 @@ _Cells = dict[_tree.Path, _Cell]
 
 
 def _elements(rows: BufferRows, row: int) -> torch.Tensor:
-    """As bytes, an element to a line."""
+    """Returns the bytes of one row, with a line for each element."""
     return rows.tensor[row].reshape(-1).view(torch.uint8).view(-1, rows.layout.dtype.itemsize)
 
 
-def _address(array: Any) -> int:
+def _address(array: Array) -> int:
     return int(array.data_ptr() if isinstance(array, torch.Tensor) else array.ctypes.data)
 
 
@@ -109,9 +109,9 @@ def _check_keys(views: object, described: object) -> None:
 
 
 class RowWriter:
-    """For the example that `describe` made, and `RowDataset`'s other arguments."""
+    """Has a `RowDataset` write its rows. It takes what `describe` made of the example sample."""
 
-    def __init__(self, described: Any, zero: bool, check: bool) -> None:
+    def __init__(self, described: object, zero: bool, check: bool) -> None:
         self._described, self._zero, self._check = described, zero, check
         self._specs: dict[_tree.Path, FieldSpec] = _tree.flatten(described)
         self._marks = _tree.map_leaves(described, lambda path, spec: IN_COLUMN)
@@ -119,11 +119,11 @@ class RowWriter:
         self._assignable = any(type(node) is not FieldSpec for node in outside_tuples)
         self.layout = {p: FieldLayout(s.kind, s.shape, s.dtype) for p, s in self._specs.items()}
 
-    def __reduce__(self) -> tuple[type["RowWriter"], tuple[Any, bool, bool]]:
+    def __reduce__(self) -> tuple[type["RowWriter"], tuple[object, bool, bool]]:
         return RowWriter, (self._described, self._zero, self._check)
 
-    def write(self, dataset: Any, index: object, buffer: BatchBuffer, row: int) -> Any:
-        """As `BatchBuffer.store`. A field that the buffer lacks gets memory of its own."""
+    def write(self, dataset: Any, index: object, buffer: BatchBuffer, row: int) -> object:
+        """Writes a row, and returns what is left of the sample, as `BatchBuffer.store` does."""
         number = index_tools.one(index, len(dataset))
         cells, own = {}, []
         for path, field in self.layout.items():
@@ -170,10 +170,10 @@ class RowWriter:
             raise
 
     @staticmethod
-    def _settle(spec: FieldSpec, rows: BufferRows, row: int, view: Any, value: object) -> None:
+    def _settle(spec: FieldSpec, rows: BufferRows, row: int, view: Array, value: object) -> None:
         """Sees that what `fill` meant to write is in the row, or raises."""
         if view.shape != spec.shape or (
-            spec.kind is torch.Tensor and not view.is_set_to(rows.tensor[row])
+            isinstance(view, torch.Tensor) and not view.is_set_to(rows.tensor[row])
         ):
             raise MismatchError(
                 f"{spec.name}: fill resized or moved the view, to shape "
@@ -199,8 +199,8 @@ class RowWriter:
                 )
 
 
-def _is_sample(value: object, views: dict[_tree.Path, Any]) -> bool:
-    """As against what a call that writes happens to return: a count, or a view of the row."""
+def _is_sample(value: object, views: dict[_tree.Path, Array]) -> bool:
+    """Returns whether `fill` has returned new data, and not a count or a view of the row."""
     found = ((view, _tree.find(value, path)) for path, view in views.items())
     return any(
         isinstance(item, (torch.Tensor, np.ndarray))

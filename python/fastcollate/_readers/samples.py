@@ -26,7 +26,7 @@ def _add_index(error: Exception, dataset: object, index: object) -> None:
     add_context(error, f"while loading index {index!r} of {type(dataset).__name__}")
 
 
-def load(dataset: Any, index: object) -> Any:
+def load(dataset: Any, index: object) -> object:
     """Returns ``dataset[index]``, and adds the index to any error."""
     try:
         return dataset[index]
@@ -35,7 +35,7 @@ def load(dataset: Any, index: object) -> Any:
         raise
 
 
-def load_each(dataset: Any, indices: Sequence[Any]) -> list[Any]:
+def load_each(dataset: Any, indices: Sequence[object]) -> list[object]:
     """Does what `load` does for each index, at the cost of a plain loop."""
     remaining = iter(indices)
     try:
@@ -52,7 +52,7 @@ def loads_whole_batches(dataset: object) -> bool:
     return bool(getattr(dataset, "__getitems__", None))
 
 
-def load_together(dataset: Any, indices: Sequence[Any]) -> Any:
+def load_together(dataset: Any, indices: Sequence[object]) -> Any:
     """Returns what the dataset's ``__getitems__`` gives, and adds the indices to any error."""
     try:
         return dataset.__getitems__(indices)
@@ -66,7 +66,7 @@ def _own_reader(dataset: object) -> Reader | None:
     return cast(OwnDataset, dataset)._reader() if is_leaf else None
 
 
-def gathered_samples(dataset: object, indices: object) -> list[Any] | None:
+def gathered_samples(dataset: object, indices: object) -> list[object] | None:
     """Returns copies of the rows if this is our dataset of arrays or columns, or else None."""
     if (reader := _own_reader(dataset)) is None or isinstance(reader, SampleReader):
         return None
@@ -77,7 +77,7 @@ def gathered_samples(dataset: object, indices: object) -> list[Any] | None:
 _Writing = tuple[RowWriter, object, object]  # and the `RowDataset`, with its own index
 
 
-def _writers(dataset: object, indices: Sequence[Any]) -> dict[int, _Writing]:
+def _writers(dataset: object, indices: Sequence[object]) -> dict[int, _Writing]:
     """Returns, for each row that a `RowDataset` writes, how it does so."""
     found: dict[int, _Writing] = {}
     try:
@@ -142,7 +142,7 @@ class SampleReader(Reader):
         return self.fill_rows(indices, BatchBuffer({}))
 
     def _write_rows(
-        self, indices: list[Any], layout: Layout, request: BatchRequest | None
+        self, indices: list[object], layout: Layout, request: BatchRequest | None
     ) -> Batch:
         target = request.target() if request else placement.choose(pin_memory=False)
         storing = Storing.ALL if request and not request.shows_values else Storing.NOTHING
@@ -155,13 +155,13 @@ class SampleReader(Reader):
 
     def fill_rows(
         self,
-        indices: Sequence[Any],
+        indices: Sequence[object],
         buffer: BatchBuffer,
         first_row: int = 0,
         before_each: Callable[[], None] | None = None,
-    ) -> list[Any]:
+    ) -> list[object]:
         """Stores each sample in its row. Returns what is left of them, for `BatchBuffer.finish`."""
-        dataset, samples = self._dataset, [None] * len(indices)
+        dataset, samples = self._dataset, list[object]([None]) * len(indices)
         writers = _writers(dataset, indices) if isinstance(dataset, resolver.MAY_WRAP) else {}
         if not (writers or buffer.fields or before_each) and self._threads.threads == 1:
             return load_each(dataset, indices)

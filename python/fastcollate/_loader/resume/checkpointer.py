@@ -5,7 +5,7 @@ import math
 import warnings
 import weakref
 from collections.abc import Iterable
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from ..._batch.comparing import same
 from ..._compat import callers
@@ -182,7 +182,9 @@ class Checkpointer:
                 loop.hand_over()
         return self._loaded is not None
 
-    def begin(self, config: LoaderConfig, quicker: Iterable[Any]) -> tuple[Progress, Iterable[Any]]:
+    def begin(
+        self, config: LoaderConfig, quicker: Iterable[object]
+    ) -> tuple[Progress, Iterable[object]]:
         """Returns the progress of a new iterator, and the sampler that it is to use."""
         variables, loaded = self._variables(config), self._loaded if self.will_resume() else None
         self._epochs_since_loading = 0 if loaded else self._epochs_since_loading + 1

@@ -60,7 +60,7 @@ class Order:
     def __init__(
         self,
         sampler: object,
-        quicker: Iterable[Any],
+        quicker: Iterable[object],
         variables: Variables,
         received: Callable[[], int],
     ) -> None:
@@ -97,7 +97,7 @@ class Order:
             self._opening = self._note_use(before, lambda name, state: is_counter(state))
         return self
 
-    def __next__(self) -> Any:
+    def __next__(self) -> object:
         if not self._is_quiet:
             return self._ahead.popleft() if self._ahead else self._draw()
         try:
@@ -139,7 +139,7 @@ class Order:
         inner_is_stateful = type(source) is BatchSampler and is_stateful(source.sampler)
         if inner_is_stateful:
             watched = _Watched(cast(BatchSampler, source), lambda iterator: opened(1, iterator))
-            self._source: Iterator[Any] = BatchSampler.__iter__(cast(BatchSampler, watched))
+            self._source: Iterator[object] = BatchSampler.__iter__(cast(BatchSampler, watched))
         else:
             self._source = iter(source)
             opened(0, self._source)
@@ -147,7 +147,7 @@ class Order:
         self._has_place = inner_is_stateful or is_stateful(source) or is_stateful(self._source)
         self._snapshots = deque([_Snapshot(self._drawn, objects, {})])
 
-    def _draw(self) -> Any:
+    def _draw(self) -> object:
         """Draws one batch's indices, and notes what a later run needs in order to repeat that."""
         tells_steady = self._has_place and self._drawn == 1
         before = random_states.capture() if tells_steady else {}
@@ -165,7 +165,7 @@ class Order:
         self._is_quiet = not (self._has_place or self._ahead)
         return indices
 
-    def _draw_first(self) -> Any:
+    def _draw_first(self) -> object:
         may_be_spent = self.may_be_spent and any(map(is_stateful, self._samplers))
         before, self.may_be_spent = self._capture(), False
         try:

@@ -3,7 +3,7 @@
 import hashlib
 import weakref
 from collections.abc import Collection, Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -96,7 +96,7 @@ class Progress:
         if self.order is not None:
             self.order.restart()
 
-    def follow(self, quicker: Iterable[Any]) -> Iterable[Any]:
+    def follow(self, quicker: Iterable[object]) -> Iterable[object]:
         """Returns what the iterator is to use as its sampler, in place of `quicker`."""
         if self._config.is_iterable:
             return quicker

@@ -93,7 +93,7 @@ class Reader:
         if snapshots and self.abandoned:
             self.abandoned, self.taken = False, 0
 
-    def receive(self, result: Any) -> Any:
+    def receive(self, result: object) -> object:
         """Accounts for the oldest task that was sent. Returns its result without the snapshots."""
         task = self.sent.popleft() if self.sent else None
         if type(result) is Marked:

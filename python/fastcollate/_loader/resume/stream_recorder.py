@@ -23,7 +23,7 @@ from .variables import DATA_ROOTS, Counters, is_counter
 
 # Calls ``iter`` on the dataset. Returns torch's fetcher, and a function that reads one batch, given
 # its number in the epoch and the sampler's placeholders for its items.
-Opener = Callable[[], tuple[Fetcher, Callable[[int, Any], Any]]]
+Opener = Callable[[], tuple[Fetcher, Callable[[int, object], object]]]
 
 
 class StreamRecorder(Recorder):
@@ -172,7 +172,7 @@ class StreamRecorder(Recorder):
             with contextlib.suppress(Exception):  # The loop has had this error already.
                 self.read(self._indices)
 
-    def read(self, indices: object = None) -> Any:
+    def read(self, indices: object = None) -> object:
         """Returns the next batch, or raises ``StopIteration``."""
         if self.ended:
             raise StopIteration
@@ -188,7 +188,7 @@ class StreamRecorder(Recorder):
             self.reads += 1
             self.ended |= has_ended(self._fetcher)
 
-    def _read_first(self) -> Any:
+    def _read_first(self) -> object:
         if self._read_by_loop:  # which may have drawn since the stream was opened
             reading = random_states.changed(random_states.capture(), self._opening.random)
             self._opening, self._opening_is_new = self._opening._replace(reading=reading), True
@@ -207,7 +207,7 @@ class StreamRecorder(Recorder):
                 self._drawn_at_first = random_states.changed(now, self._opening.random)
                 self._after_first = Frozen(self._states().pickled)
 
-    def _read_on(self, loaded: Snapshot) -> Any:
+    def _read_on(self, loaded: Snapshot) -> object:
         """Reads the first batch after a snapshot, and checks that the stream went on from there."""
         count, before = self.reads, random_states.capture()
         try:

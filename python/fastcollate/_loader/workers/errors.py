@@ -26,7 +26,7 @@ def _unpickled(data: bytes) -> Any:
     return None
 
 
-def _subclasses(kind: Any) -> Iterator[type]:
+def _subclasses(kind: type[BaseException]) -> Iterator[type[BaseException]]:
     yield kind
     for subclass in kind.__subclasses__():
         yield from _subclasses(subclass)
@@ -41,13 +41,13 @@ class _RemoteError:
         self._fields = _pickled((error.args, vars(error))) if error is not None else b""
 
     def _kind(self) -> Any:
-        """Or its nearest base. A forked worker has our local classes at the same addresses."""
+        """Returns the error's class or its nearest base. A local one is found by its address."""
         local = {(id(kind), kind.__qualname__): kind for kind in _subclasses(BaseException)}
         found = (_unpickled(data) or local.get((at, name)) for data, at, name in self._kinds)
         return next(kind for kind in found if kind and issubclass(kind, BaseException))
 
     def _rebuilt(self, kind: Any) -> Any:
-        """By the built-in constructor, since the class's own may take other arguments."""
+        """Returns the error, made without its own constructor, which may take other arguments."""
         with contextlib.suppress(Exception):
             arguments, attributes = _unpickled(self._fields)
             error = kind.__new__(kind, *arguments)

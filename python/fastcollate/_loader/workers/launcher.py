@@ -1,5 +1,6 @@
 """The multiprocessing context that torch's iterator gets from us. Torch still runs the workers."""
 
+import ctypes
 import multiprocessing
 import os
 import sys
@@ -7,6 +8,7 @@ import time
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from multiprocessing.context import BaseContext
+from multiprocessing.queues import Queue
 from typing import Any
 
 from ..._compat import processes
@@ -19,7 +21,7 @@ from ..source import Failure
 from . import errors
 from .results import Results
 
-_results: Any = None  # in a worker: its queue
+_results: "Queue[object]"  # in a worker: its queue
 
 # The garbage collector would close an iterator's queues before the iterator could stop its workers.
 _unreleased: set["Launcher"] = set()
@@ -30,7 +32,7 @@ def post(key: object, message: object) -> None:
     _results.put((key, message))
 
 
-def _report_unsent(error: BaseException, message: Any) -> None:
+def _report_unsent(error: BaseException, message: object) -> None:
     """The queue's own handler only prints, and the loader would wait for the batch for ever."""
     if not isinstance(message, tuple) or not isinstance(error, Exception):
         return
@@ -49,7 +51,11 @@ def _keep_from_children(writer: Connection) -> None:
 
 
 def _run(
-    loop: Callable[..., None], common: dict[int, Any], own: dict[int, Any], results: Any, up: Any
+    loop: Callable[..., None],
+    common: dict[int, object],
+    own: dict[int, object],
+    results: "Queue[object]",
+    up: ctypes.c_double,
 ) -> None:
     global _results
     _results = results
@@ -66,7 +72,7 @@ def _run(
 class _Flag:
     """An ``Event`` with no lock for a killed worker to be holding."""
 
-    def __init__(self, context: Any) -> None:
+    def __init__(self, context: BaseContext) -> None:
         self._value = context.RawValue("b")
 
     def set(self) -> None:
@@ -80,11 +86,11 @@ class Launcher(BaseContext):
     def __init__(self, context: Any) -> None:
         self._context = context or multiprocessing.get_context()
         self._pickled: PickledDataset | None = None
-        self._common: Any = None
+        self._common: dict[int, object] | None = None
         self._asked_for_results = False
         self._begun, self._up = time.time(), self._context.RawValue("d")
         self.results = Results()
-        self.task_queues: list[Any] = []
+        self.task_queues: list[Queue[object]] = []
         _unreleased.add(self)
 
     @property
@@ -104,7 +110,7 @@ class Launcher(BaseContext):
     def Event(self) -> Any:
         return _Flag(self._context)
 
-    def Process(self, target: Callable[..., None], args: tuple[Any, ...]) -> Any:
+    def Process(self, target: Callable[..., None], args: tuple[object, ...]) -> Any:
         results = self.results.add_queue(self._context)
         own = {
             position: results if value is self.results else value

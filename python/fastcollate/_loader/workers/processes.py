@@ -3,7 +3,8 @@
 import os
 import sys
 from collections.abc import Callable
-from typing import Any
+from multiprocessing.process import BaseProcess
+from typing import Any, TypeVar
 
 from torch.utils.data import get_worker_info
 
@@ -15,9 +16,11 @@ from ..source import END, GRACE_SECONDS, Failure
 from . import deaths, errors
 from .launcher import Launcher
 
+_Result = TypeVar("_Result")
+
 
 class Processes:
-    """Starts and stops them."""
+    """Starts and stops a loader's worker processes."""
 
     def __init__(self, config: LoaderConfig) -> None:
         worker_pool.check()
@@ -37,10 +40,10 @@ class Processes:
             raise
 
     @property
-    def processes(self) -> list[Any]:
+    def processes(self) -> list[BaseProcess]:
         return self.launcher.results.processes
 
-    def _with_true_cause(self, call: Callable[..., Any], *arguments: object) -> Any:
+    def _with_true_cause(self, call: Callable[..., _Result], *arguments: object) -> _Result:
         """Makes a call to the pool. If a worker has stalled or died, that is the error."""
         try:
             return call(*arguments)
@@ -86,7 +89,7 @@ class DataPipeSource(Processes):
         for _ in range(progress.number(0) if config.is_iterable else 0):
             self._with_true_cause(next, self._pool, END)
 
-    def take(self) -> Any:
+    def take(self) -> object:
         batch = self._with_true_cause(next, self._pool, END)
         self._progress.count += batch is not END
         return batch
@@ -99,7 +102,7 @@ class DataPipeSource(Processes):
 class _JobAsDataset:
     """Has torch's worker loop run a job: each task is an index."""
 
-    def __init__(self, job: Callable[[Any], Any], config: LoaderConfig) -> None:
+    def __init__(self, job: Callable[[Any], object], config: LoaderConfig) -> None:
         self._job, self._dataset, self._init = job, config.dataset, config.worker_init_fn
 
     def __getitem__(self, task: object) -> object:
@@ -121,7 +124,7 @@ def _as_it_is(result: object) -> object:
 class TaskProcesses(Processes):
     """`Workers`: torch's sampler is empty, and our tasks go on its queues."""
 
-    def __init__(self, job: Callable[[Any], Any], config: LoaderConfig) -> None:
+    def __init__(self, job: Callable[[Any], object], config: LoaderConfig) -> None:
         runner = _JobAsDataset(job, config)
         super().__init__(
             config.replace(
@@ -136,7 +139,7 @@ class TaskProcesses(Processes):
     def send(self, worker: int, key: object, task: object) -> None:
         self._pool.send(worker, key, task)
 
-    def receive(self) -> tuple[Any, Any]:
+    def receive(self) -> tuple[Any, object]:
         key, result = self._with_true_cause(self._pool.receive)
         return key, result
 

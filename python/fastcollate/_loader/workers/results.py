@@ -10,7 +10,10 @@ import queue
 import sys
 import threading
 import time
-from multiprocessing.connection import wait
+from multiprocessing.connection import Connection, wait
+from multiprocessing.context import BaseContext
+from multiprocessing.process import BaseProcess
+from multiprocessing.queues import Queue
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
@@ -27,7 +30,7 @@ _TURN_SECONDS = 0.002
 _SENDER_GONE = EOFError, ConnectionError, FileNotFoundError, TransportError
 
 
-def _wait(readers: list[Any], deadline: float) -> list[Any]:
+def _wait(readers: list[Connection], deadline: float) -> list[Any]:
     """Those that are ready, or none at the deadline."""
     if len(readers) <= _MOST_AWAITED:
         return wait(readers, deadline - time.monotonic())
@@ -41,17 +44,17 @@ def _wait(readers: list[Any], deadline: float) -> list[Any]:
 
 class Results:
     def __init__(self) -> None:
-        self.processes: list[Any] = []
+        self.processes: list[BaseProcess] = []
         self.dismissed: set[int] = set()  # the workers that have been told to exit
-        self._queues: list[Any] = []
+        self._queues: list[Queue[object]] = []
         self._wake_reader, self._wake_writer = multiprocessing.Pipe(duplex=False)
-        self._open: dict[Any, int | None] = {self._wake_reader: None}
-        self._ready: list[Any] = []
-        self._reading: tuple[Any, float] | None = None  # a worker, and the deadline
+        self._open: dict[Connection, int | None] = {self._wake_reader: None}
+        self._ready: list[Connection] = []
+        self._reading: tuple[BaseProcess, float] | None = None  # a worker, and the deadline
         self._released, self.stalled = threading.Event(), False
         self._watcher: threading.Thread | None = None
 
-    def add_queue(self, context: Any) -> Any:
+    def add_queue(self, context: BaseContext) -> "Queue[object]":
         """For the next worker. Earlier ones must have been started."""
         self.seal()
         self._queues.append(new := context.Queue())
@@ -64,14 +67,14 @@ class Results:
         for each in self._queues:
             processes.pipe_of(each)[1].close()
 
-    def get(self, timeout: float) -> Any:
+    def get(self, timeout: float) -> object:
         """Returns the next message. A worker's death is one too, which the pin thread passes on."""
         deadline = time.monotonic() + timeout
         while True:
             self._ready = self._ready or _wait(list(self._open), deadline)
             if not self._ready:
                 raise queue.Empty
-            reader: Any = self._ready.pop()
+            reader = self._ready.pop()
             worker = self._open[reader]
             if worker is not None and not on_pin_thread():  # which the consumer does not wait for
                 self._reading = self.processes[worker], deadline
@@ -101,7 +104,7 @@ class Results:
             finally:
                 self._reading = None
 
-    def dead_workers(self) -> list[Any]:
+    def dead_workers(self) -> list[BaseProcess]:
         """Returns the workers that have ended without being told to."""
         return [
             worker
@@ -125,7 +128,7 @@ class Results:
         self._watcher = threading.Thread(None, run, "fastcollate-timeout", daemon=True)
         self._watcher.start()
 
-    def put(self, message: Any) -> None:
+    def put(self, message: object) -> None:
         """How torch wakes its pin thread."""
         self._wake_writer.send(message)
 

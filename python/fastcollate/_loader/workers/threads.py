@@ -43,11 +43,11 @@ class _Work:
     become garbage, and nothing would end its threads.
     """
 
-    def __init__(self, job: Callable[[Any], Any], config: LoaderConfig) -> None:
+    def __init__(self, job: Callable[[Any], object], config: LoaderConfig) -> None:
         self._job, self._init = job, config.worker_init_fn
         self._device = accelerator.chosen_device()
         self._started: set[int] = set()
-        self.results: queue.SimpleQueue[tuple[Any, Any]] = queue.SimpleQueue()
+        self.results: queue.SimpleQueue[tuple[Any, object]] = queue.SimpleQueue()
 
     def run(self, worker_id: int, entry: _Entry) -> None:
         _current.cancelled, state, key, task = entry
@@ -84,7 +84,7 @@ def _serve(
 class Threads:
     """`Workers`. A thread cannot be killed: one that is stuck is left to end by itself."""
 
-    def __init__(self, job: Callable[[Any], Any], config: LoaderConfig) -> None:
+    def __init__(self, job: Callable[[Any], object], config: LoaderConfig) -> None:
         self._timeout = config.timeout
         self._tasks: queue.SimpleQueue[_Entry | None] = queue.SimpleQueue()
         self._work = _Work(job, config)
@@ -109,7 +109,7 @@ class Threads:
         """To whichever thread is free first."""
         self._tasks.put((self._cancelled, self._state, key, task))
 
-    def receive(self) -> tuple[Any, Any]:
+    def receive(self) -> tuple[Any, object]:
         while True:
             with contextlib.suppress(queue.Empty):
                 return self._work.results.get(timeout=self._timeout or STATUS_CHECK_SECONDS)
