@@ -44,3 +44,7 @@ __all__ = [
     "stats",
     "tune",
 ]
+
+for _name in __all__:  # Pickles then name no private module.
+    globals()[_name].__module__ = __name__
+_stored_names.install_old_names()

@@ -21,6 +21,7 @@ from ._loader.resume import formats
 from ._loader.resume.checkpointer import Checkpointer
 from ._loader.sampling import as_arrays
 from ._memory import accelerator
+from ._pickling import PicklesAsArguments
 from ._tuning.auto import choose_worker_count
 
 _Sample_co = TypeVar("_Sample_co", covariant=True)
@@ -34,7 +35,7 @@ class _Indexable(Protocol[_Sample_co]):
     def __getitem__(self, index: Any, /) -> _Sample_co: ...
 
 
-class DataLoader(torch_data.DataLoader[_Sample_co], LoaderExtras):
+class DataLoader(torch_data.DataLoader[_Sample_co], LoaderExtras, PicklesAsArguments):
     """A subclass of torch's loader, with the same arguments and defaults, that uses `stack`.
 
     For the same sampler and generator, every mode yields torch's batches in torch's order. Random

@@ -8,6 +8,8 @@ import operator
 import sys
 from typing import Any
 
+from ._pickling import stored_as
+
 
 class CollateError(Exception):
     """The base class of the errors that fastcollate raises.
@@ -16,6 +18,17 @@ class CollateError(Exception):
     working. An error in a batch names the sample and the field. An error from your own dataset
     keeps its type, and our datasets add the index to it.
     """
+
+    def __reduce__(self) -> str | tuple[object, ...]:
+        kind, reduced = type(self), super().__reduce__()
+        if kind.__module__ != __name__:
+            return reduced
+        return _unpickle_error, (kind.__name__, *self.args), *reduced[2:]
+
+
+@stored_as("error")  # A stored name on the classes themselves would show in tracebacks.
+def _unpickle_error(name: str, *arguments: object) -> object:
+    return globals()[name](*arguments)
 
 
 class ArgumentError(CollateError, ValueError):

@@ -89,7 +89,7 @@ def test_readme_lists_each_page():
 
 
 def test_docstring_examples():
-    modules = [module for name, module in sys.modules.items() if name.startswith("fastcollate._")]
+    modules = [module for name, module in sys.modules.items() if name.startswith("fastcollate")]
     results = [doctest.testmod(module, extraglobs={"torch": torch, "np": np}) for module in modules]
     assert sum(result.attempted for result in results) > 5
     assert not any(result.failed for result in results)

@@ -12,9 +12,11 @@ from numpy.typing import NDArray
 from .. import _core
 from .._compat import modes
 from .._memory import settings
+from .._pickling import stored_as
 from .columns import Indices, NativeColumn, ValueColumn
 
 
+@stored_as("ValueForm")
 class Form(enum.Enum):
     """What a sample has as a value."""
 

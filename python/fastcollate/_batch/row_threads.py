@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from .._compat import modes
 from .._memory import pinning
+from .._pickling import stored_as
 from .._torch_state import TorchState
 
 
@@ -51,6 +52,7 @@ class _Job:
         self._task = None  # such a helper must not keep the batch alive
 
 
+@stored_as("RowThreadPool")
 class RowThreadPool:
     """The caller and `threads - 1` helpers.
 

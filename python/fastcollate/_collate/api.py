@@ -1,5 +1,7 @@
 """`stack`, `pad` and `Collate`."""
 
+import contextlib
+import functools
 from collections.abc import Iterable, Mapping
 from typing import Any, SupportsIndex
 
@@ -8,8 +10,9 @@ import torch
 from .._batch.skeleton import BatchSkeleton
 from .._compat import collation, fetching
 from .._compat.eager import eager
-from .._errors import ArgumentTypeError, threads_argument
+from .._errors import ArgumentError, ArgumentTypeError, threads_argument
 from .._memory import placement
+from .._pickling import PicklesAsArguments, stored_as
 from . import routing
 from .field import as_column
 from .into import stack_into
@@ -69,7 +72,7 @@ def pad(samples: Iterable[Any]) -> Any:
     return PADDING._collate_samples(samples, fetching.loader_pins())
 
 
-class Collate:
+class Collate(PicklesAsArguments):
     """A picklable collate function with a rule for each field. With no rules, it equals `stack`.
 
     A rule is a `Stack`, `Pad`, `Concat`, `Transform` or `Keep`, or any callable that takes the list
@@ -118,6 +121,17 @@ class Collate:
         self.pin_memory = pin_memory
         self.threads = None if threads is None else threads_argument(threads)
 
+    @functools.cached_property
+    def _routes(self) -> routing.Routes:
+        return routing.make_routes(self.fields)
+
+    def _derived_attributes(self) -> set[str]:
+        derived = super()._derived_attributes()
+        with contextlib.suppress(ArgumentError):
+            if "_routes" not in vars(self) or self._routes == routing.make_routes(self.fields):
+                return derived
+        return derived - {"_routes"}  # `fields` has been edited, which does not change the routes
+
     @eager
     def __call__(self, samples: Iterable[Any]) -> Any:
         return self._collate_samples(samples, fetching.loader_pins())
@@ -134,6 +148,7 @@ class Collate:
         return f"Collate({', '.join(shown)})"
 
 
+@stored_as("DefaultCollate")
 class DefaultCollate(Collate):
     """Stands in for ``default_collate``. Unlike `stack`, it narrows mixed dtypes in workers."""
 

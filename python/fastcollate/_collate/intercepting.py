@@ -14,6 +14,7 @@ from .._compat import collation, modes
 from .._compat import tensors as plain_tensors
 from .._compat.eager import eager
 from .._memory import fallbacks, placement
+from .._pickling import stored_as
 from .stand_in import StandIn, state_of
 
 _LEAST_BYTES = 256 << 10  # of a result. The allocator reuses smaller blocks by itself
@@ -152,6 +153,7 @@ class _Mode(TorchFunctionMode):
         return func(*args, **options)
 
 
+@stored_as("InterceptingCollate")
 class Intercepting(StandIn):
     """Calls a function whose ``torch.stack``, ``torch.cat`` and ``pad_sequence`` are then native.
 

@@ -14,6 +14,7 @@ from .._batch.picked import Picked, TypedColumn
 from .._batch.skeleton import IN_COLUMN, BatchSkeleton
 from .._compat import collation
 from .._errors import ArgumentError, CollateError, MissingKeyError, add_context
+from .._pickling import PicklesAsArguments
 from . import containers, lists, scalars
 from .adapters import RecordAdapter, SubclassColumn, TensorAdapter, adapter_for
 from .field import Field, as_column, is_image, type_name
@@ -23,7 +24,7 @@ AnyRule = Callable[[list[Any]], Any]
 Routes = AnyRule | dict[Any, "Routes"]  # a rule, or the routes for some of a container's keys
 
 
-class BaseRule:
+class BaseRule(PicklesAsArguments):
     """A common base, so that a type checker infers a callable for a dict of different rules."""
 
     def __call__(self, samples: Any, /) -> Any:

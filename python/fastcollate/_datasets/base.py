@@ -13,6 +13,7 @@ from .._collate.request import BatchRequest, request_for
 from .._compat import fetching, modes
 from .._compat.eager import eager
 from .._memory import fallbacks
+from .._pickling import PicklesAsArguments
 from .._readers import indices as index_tools
 from .._readers.columns import ColumnReader
 from .._readers.early_copy import EarlyCopy
@@ -20,7 +21,7 @@ from .._readers.protocol import NO_THREADS, Batch, OwnDataset, Reader, as_sample
 from .._readers.samples import SampleReader
 
 
-class InPlaceDataset(OwnDataset):
+class InPlaceDataset(OwnDataset, PicklesAsArguments):
     """An integer index gives a sample, and a list of them the finished batch."""
 
     def _sample(self, index: object) -> Any:

@@ -86,9 +86,6 @@ class BatchDataset(InPlaceDataset):
             return load_together(dataset, indices)  # type: ignore[no-any-return]
         return SampleReader(dataset, threads, self._early_copy).read(indices, request)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_readers"}
-
     @property
     def threads(self) -> int:
         return self._crew.threads

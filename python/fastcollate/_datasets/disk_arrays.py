@@ -19,6 +19,7 @@ from .._batch.columns import Indices
 from .._compat.libraries import is_from
 from .._errors import ArgumentError
 from .._ipc import memmap
+from .._pickling import stored_as
 
 _IN_MEMORY = "__array_interface__", "__dlpack__", "to_numpy"  # signs of an array that is in memory
 _DRIVERS_WITHOUT_POSITION = "sec2", "direct", "core"  # HDF5's that processes can share
@@ -26,6 +27,7 @@ _ROWS_WORTH_A_SLICE = 8  # h5py takes about as long for one slice as for this ma
 _MOST_LISTED_ROWS = 1000  # selecting a list of rows can take h5py quadratic time
 
 
+@stored_as("DiskArray")
 class DiskArray:
     """Any array that has a shape and a NumPy dtype, and reads a slice of its rows when asked."""
 
@@ -115,6 +117,7 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_flush_hdf5_files)
 
 
+@stored_as("open_hdf5_file")
 def _reopen_hdf5_file(path: str, swmr: bool) -> Any:
     import h5py
 
@@ -128,6 +131,7 @@ def _reopen_hdf5_file(path: str, swmr: bool) -> Any:
         ) from None
 
 
+@stored_as("open_hdf5_array")
 def _reopen_hdf5_array(file: Any, name: str) -> "Hdf5Array":
     return Hdf5Array(file[name])
 
@@ -161,6 +165,7 @@ class Hdf5Array(DiskArray):
         return _reopen_hdf5_array, (self._file, self._array.name)
 
 
+@stored_as("ZipArchive")
 class _ZipArchive:
     """A zipped zarr store that all of its arrays share. Each process opens it for itself.
 
@@ -186,6 +191,7 @@ class _ZipArchive:
 _zip_archives: weakref.WeakValueDictionary[str, _ZipArchive] = weakref.WeakValueDictionary()
 
 
+@stored_as("ZarrArray")
 class ZarrArray(DiskArray):
     """A ``zarr.Array``. One call reads all the rows, so each chunk is decoded once."""
 
@@ -196,6 +202,7 @@ class ZarrArray(DiskArray):
         return np.asarray(self._opened().oindex[rows])
 
 
+@stored_as("ZippedZarrArray")
 class ZippedZarrArray(ZarrArray):
     """A ``zarr.Array`` in a ``ZipStore``."""
 
@@ -215,6 +222,7 @@ class ZippedZarrArray(ZarrArray):
         return vars(self) | {"_array": None, "_process": None}
 
 
+@stored_as("ChannelArray")
 class ChannelArray(DiskArray):
     """Columns of one length that pass for a matrix, without being copied into one."""
 

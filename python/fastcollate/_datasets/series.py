@@ -13,11 +13,13 @@ from .._batch.columns import Array, Indices
 from .._batch.picked import Form, ValueType, rows_of
 from .._collate.field import type_name
 from .._errors import ArgumentError, ArgumentTypeError, MissingKeyError
+from .._pickling import stored_as
 from .disk_arrays import ChannelArray, DiskArray, read_rows, wrap_if_on_disk
 
 Series = tuple[Array | DiskArray, ...]
 
 
+@stored_as("Channels")
 @dataclasses.dataclass(frozen=True)
 class Channels:
     """Several columns that form one field, with a channel for each."""

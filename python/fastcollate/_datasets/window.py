@@ -14,6 +14,7 @@ from .._batch.picked import Assembled, Picked, ValueType, rows_of
 from .._batch.skeleton import BatchSkeleton
 from .._errors import ArgumentError, ArgumentTypeError, MissingKeyError, integer_argument
 from .._ipc import memmap
+from .._pickling import stored_as
 from .base import ColumnDataset
 from .series import Channels, DiskStorage, Series, SeriesSource, open_storage, series_lengths
 
@@ -22,6 +23,7 @@ _Storage = _core.Storage | DiskStorage
 _FARTHEST = 1 << 60  # so that no sum of an offset and a position overflows
 
 
+@stored_as("Window")
 class _Window(NamedTuple):
     column: Hashable
     offsets: Indices  # of rank 0 for a single step
@@ -134,8 +136,7 @@ class WindowDataset(ColumnDataset):
             column: tuple(map(memmap.for_pickling, arrays))
             for column, arrays in self._series.items()
         }
-        state = {name: value for name, value in vars(self).items() if name != "_columns"}
-        return state | {"_series": series}
+        return vars(self) | {"_series": series}
 
     __copy__ = memmap.shallow_copy
 

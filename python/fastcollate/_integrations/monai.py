@@ -21,6 +21,7 @@ from .._collate.walk import Walk
 from .._compat import modes
 from .._compat.libraries import meta_of, operations_of, spatial_ranks
 from .._errors import CollateError, Declined
+from .._pickling import stored_as
 
 
 def _collate_metadata(metas: list[dict[Any, Any]], collate: Callable[[Column], Any]) -> Any:
@@ -88,6 +89,7 @@ def _agrees_with_library() -> bool:
         return False
 
 
+@stored_as("MonaiCollate")
 class ListCollate(Replacement):
     library = "monai"
 

@@ -25,6 +25,7 @@ from .._compat import modes
 from .._errors import Declined
 from .._guards import Guards
 from .._memory import fallbacks
+from .._pickling import stored_as
 from .._readers import indices as index_tools
 from .._readers.columns import ColumnReader
 from .._readers.protocol import Reader
@@ -388,6 +389,7 @@ def _batch(graphs: Column, follow: Any, exclude: Any, target: _core.Target) -> A
     return _from_list(graphs, follow, exclude, target)
 
 
+@stored_as("GraphCollater")
 class GraphCollater(Replacement):
     library = "torch_geometric"
 

@@ -24,6 +24,7 @@ from .._collate.replacement import Replacement, as_samples
 from .._collate.stand_in import state_of
 from .._compat import libraries
 from .._errors import Declined
+from .._pickling import stored_as
 
 Columns = dict[Any, Column]
 _IGNORED = -100  # the label that a loss skips
@@ -339,6 +340,7 @@ def _native_for(collator: Any) -> _Native | None:
     return _NATIVE.get(collator if is_function else type(collator))
 
 
+@stored_as("TransformersCollator")
 class Collator(Replacement):
     library = "transformers"
 

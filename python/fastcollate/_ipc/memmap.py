@@ -13,6 +13,7 @@ import numpy as np
 from .. import _system
 from .._errors import ArgumentError
 from .._memory import fallbacks
+from .._pickling import stored_as
 
 _PAGE = 4096
 _PAGES_AT_ONCE = 1 << 16
@@ -128,6 +129,7 @@ class _Location(NamedTuple):
         return _open, tuple(self)
 
 
+@stored_as("open_memmap")
 def _open(*fields: Any) -> Array:
     at = _Location(*fields)
     if os.path.getsize(at.filename) < at.start + at.size:  # NumPy would fill a writable one up

@@ -17,6 +17,7 @@ from .._compat.eager import eager
 from .._errors import Declined
 from .._guards import Guards
 from .._memory import fallbacks
+from .._pickling import stored_as
 from .._readers import leaves
 from .._readers.indices import SampledIndices
 from .._readers.leaves import LeafReaders
@@ -109,6 +110,7 @@ def _proxy_class(name: str, special_methods: tuple[str, ...]) -> type[Proxy]:
     return type(name, (Proxy,), members | {"__slots__": ()})
 
 
+@stored_as("optimized_dataset")
 def proxy_of(dataset: object, readers: LeafReaders | None = None) -> Any:
     """Returns a proxy of the dataset. `readers` are those that a plan has found for it already."""
     kind = type(dataset)

@@ -24,12 +24,14 @@ from .._errors import (
     add_context,
 )
 from .._memory import placement
+from .._pickling import stored_as
 from . import indices as index_tools
 
 # Bytes to look for after `fill`. Data can match one by chance, but hardly all of them in turn.
 _MARKS = (0xA5, 0x5A, 0xC3, 0x3C, 0x96, 0x69)
 
 
+@stored_as("FieldSpec")
 class FieldSpec:
     """Stands for an array or a number in the example sample."""
 

@@ -10,6 +10,7 @@ import pyarrow as pa
 from .._batch.columns import Indices, NativeColumn
 from .._batch.picked import Form
 from .._errors import ArgumentError
+from .._pickling import stored_as
 from . import columns, locations
 from .columns import Picker
 
@@ -52,6 +53,7 @@ class ChunkedRows:
         return found
 
 
+@stored_as("ArrowTable")
 class ArrowTable:
     """`forms` names the table's columns in their order, by names that need not be strings."""
 

@@ -16,6 +16,7 @@ from .._batch.picked import Form, ValueType
 from .._compat import libraries, modes
 from .._images.sources import FileColumn, Files
 from .._memory import fallbacks
+from .._pickling import stored_as
 from . import columns
 from .arrow import ChunkedRows
 from .columns import Picker
@@ -144,6 +145,7 @@ def _by_library(dataset: Any, indices: list[int]) -> dict[Hashable, NativeColumn
     return {name: ValueColumn([sample[name] for sample in samples]) for name in samples[0]}
 
 
+@stored_as("HuggingFaceTable")
 class HuggingFaceTable:
     """It follows later changes to the dataset, such as ``set_format``."""
 

@@ -13,8 +13,10 @@ import pyarrow as pa
 
 from .. import _system
 from .._errors import ArgumentError
+from .._pickling import stored_as
 
 
+@stored_as("TableFile")
 class _File(NamedTuple):
     path: str
     inode: int
@@ -113,6 +115,7 @@ class Located:
         return _open, (outline, order)
 
 
+@stored_as("open_arrow_table")
 def _open(outline: bytes, places: list[bytes | tuple[_File, int, int]]) -> Any:
     mapped: dict[_File, Any] = {}
     buffers = []

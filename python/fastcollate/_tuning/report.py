@@ -5,6 +5,7 @@ from typing import Any
 
 from .._collate.stand_in import name_of
 from .._loader.config import LoaderConfig
+from .._pickling import stored_as
 from .._progress import aligned, duration
 from .search import Result, Search
 from .trial import EPOCHS
@@ -14,6 +15,7 @@ _NEGLIGIBLE, _DOMINATES = 0.2, 0.5  # of a batch's cost
 _WORTH_A_CHANGE = 1.1
 
 
+@stored_as("Report")
 @dataclasses.dataclass(frozen=True)
 class Report:
     """What `tune` returns. Printing it gives the table.

@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from ..._errors import ArgumentError, ArgumentTypeError, MismatchError, integer_argument
+from ..._pickling import stored_as
 from ..field import Field
 from .base import ArrayRule, dtype_argument
 from .reading import Reading
@@ -19,6 +20,7 @@ _RESULTS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _LOWEST_DIM = -64
 
 
+@stored_as("DefaultDim")
 class _DefaultDim(int):
     """A dimension that the user has not named."""
 
@@ -60,6 +62,10 @@ class ConvertingRule(ArrayRule):
     mean: Numbers | None
     std: Numbers | None
     channel_dim: SupportsIndex
+
+    def _derived_attributes(self) -> set[str]:
+        left_out = {"channel_dim"} if isinstance(self.channel_dim, _DefaultDim) else set()
+        return super()._derived_attributes() | left_out
 
     def _check_conversion(self) -> None:
         dtype_argument(self.dtype)

@@ -1,6 +1,7 @@
 """`Pad`."""
 
 import dataclasses
+import functools
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal, NamedTuple, SupportsFloat, SupportsIndex, cast
 
@@ -88,9 +89,6 @@ class Pad(ConvertingRule):
     mean: Numbers | None = None
     std: Numbers | None = None
     channel_dim: SupportsIndex = FIRST_DIM
-    _fills: dict[torch.dtype, bytes] = dataclasses.field(
-        default_factory=dict, init=False, compare=False
-    )
 
     def __post_init__(self) -> None:
         value: Any = self.value
@@ -116,6 +114,10 @@ class Pad(ConvertingRule):
                 raise ArgumentError(
                     f"length: {self.length} is not a multiple of {self.multiple_of}"
                 )
+
+    @functools.cached_property
+    def _fills(self) -> dict[torch.dtype, bytes]:
+        return {}
 
     @property
     def _number(self) -> complex:
