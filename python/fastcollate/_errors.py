@@ -89,6 +89,10 @@ class WorkerError(CollateError, RuntimeError):
     """A loader's workers did not answer in time, or have been stopped."""
 
 
+class OutOfTimeError(WorkerError):
+    """A trial of `tune` did not end in the time that it had."""
+
+
 class CompatibilityError(CollateError, RuntimeError):
     """A feature needs a private name that this version of torch or Python lacks."""
 

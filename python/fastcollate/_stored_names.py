@@ -83,6 +83,7 @@ OLD_NAMES: dict[str, object] = {
     "_tables.locations._File": "TableFile",
     "_tables.locations._open": "open_arrow_table",
     "_tuning.api.tune": "tune",
+    "_tuning.isolation.OutOfTimeError": _errors.OutOfTimeError,
     "_tuning.isolation.UntouchableError": _errors.UntouchableError,
     "_tuning.report.Report": "Report",
     **{f"_errors.{kind}Error": getattr(_errors, f"{kind}Error") for kind in _ERRORS},

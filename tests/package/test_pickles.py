@@ -116,7 +116,10 @@ def test_zarr_arrays_name_no_file():
 
 
 def test_errors_keep_their_class_message_and_attributes():
-    for error in *stored("errors"), fastcollate.CollateError("message"):
+    kinds = [fastcollate.CollateError]
+    for kind in kinds:
+        kinds += [each for each in kind.__subclasses__() if "fastcollate" in each.__module__]
+    for error in *stored("errors"), *(kind("message") for kind in kinds):
         error.sample = 3
         copied = round_trip(error)
         assert (type(copied), copied.args, copied.sample) == (type(error), ("message",), 3)

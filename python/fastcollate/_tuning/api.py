@@ -8,11 +8,11 @@ from typing import Any, SupportsIndex
 from torch.utils.data import DataLoader
 
 from .._collate.field import type_name
-from .._errors import ArgumentError, ArgumentTypeError, integer_argument
+from .._errors import ArgumentError, ArgumentTypeError, OutOfTimeError, integer_argument
 from .._loader.config import LoaderConfig, LoaderExtras
 from .._progress import progress_bar
 from .candidates import candidates_for, time_candidates
-from .isolation import OutOfTimeError, random_state_kept
+from .isolation import random_state_kept
 from .report import Report, make_report
 from .search import Search
 from .trial import Settings

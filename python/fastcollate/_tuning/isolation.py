@@ -22,7 +22,7 @@ import numpy as np
 import torch
 
 from .._compat.processes import give_on_start
-from .._errors import UntouchableError, WorkerError
+from .._errors import OutOfTimeError, UntouchableError, WorkerError
 from .._ipc import orphans
 from .._ipc.pickled_dataset import PickledDataset
 from .._ipc.unsharing import nothing_shared
@@ -43,10 +43,6 @@ _WRITES_SHARED_MEMORY = (
     "cannot tune this loader: it writes to shared memory that a trial cannot copy, such as an "
     f"anonymous mapping of over {mappings.MOST_COPIED >> 20} MiB.\nTune a loader over a stand-in."
 )
-
-
-class OutOfTimeError(WorkerError):
-    """A trial has been stopped at its deadline."""
 
 
 def summary(error: Exception) -> str:

@@ -13,12 +13,12 @@ import torch
 from torch.utils.data import get_worker_info
 
 from .._compat import thread_generators
-from .._errors import EmptyBatchError, UntouchableError
+from .._errors import EmptyBatchError, OutOfTimeError, UntouchableError
 from .._ipc.unsharing import nothing_shared
 from .._loader.config import LoaderConfig
 from .._memory import fallbacks
 from . import cost
-from .isolation import Isolation, OutOfTimeError
+from .isolation import Isolation
 
 _Result = TypeVar("_Result")
 
