@@ -7,12 +7,12 @@ lead from the top of a sample to a value. Nothing here changes the container tha
 import collections
 import copy
 import dataclasses
-from collections.abc import Callable, Mapping, MutableMapping, MutableSequence, Sequence
+from collections.abc import Callable, Hashable, Mapping, MutableMapping, MutableSequence, Sequence
 from typing import Any
 
 from . import _core
 
-Path = tuple[Any, ...]
+Path = tuple[Hashable, ...]
 
 _BUILT_IN = {tuple, list, dict, collections.OrderedDict, collections.defaultdict}
 
@@ -24,7 +24,7 @@ def is_container(value: object) -> bool:
 
 
 def is_editable(value: object) -> bool:
-    """Whether this is a container that `with_children` copies faithfully."""
+    """Returns whether the value is a container that `with_children` copies faithfully."""
     kind = type(value)
     if kind in _BUILT_IN:
         return True
@@ -38,7 +38,7 @@ def is_editable(value: object) -> bool:
 
 
 def keys(container: Any) -> Sequence[Any]:
-    """A mapping's keys, a sequence's positions or a dataclass's field names."""
+    """Returns a mapping's keys, a sequence's positions or a dataclass's field names."""
     if isinstance(container, (tuple, list)):
         return range(len(container))
     if isinstance(container, (dict, Mapping)):
@@ -49,7 +49,7 @@ def keys(container: Any) -> Sequence[Any]:
 
 
 def has_items(container: object) -> bool:
-    """As against attributes."""
+    """Returns whether the container's children are items, and not a dataclass's attributes."""
     return isinstance(container, (tuple, list, dict, Mapping, Sequence))
 
 
@@ -57,8 +57,8 @@ def child(container: Any, key: Any) -> Any:
     return container[key] if has_items(container) else getattr(container, key)
 
 
-def with_children(container: Any, changes: dict[Any, Any]) -> Any:
-    """A shallow copy of an editable container, with other values at some keys."""
+def with_children(container: Any, changes: dict[Any, object]) -> Any:
+    """Returns a shallow copy of an editable container, with other values at some keys."""
     kind = type(container)
     if kind is dict:
         return container | changes
@@ -77,7 +77,7 @@ def with_children(container: Any, changes: dict[Any, Any]) -> Any:
 
 
 def find(tree: Any, path: Path) -> Any:
-    """The value at the path, if that leads through editable containers. Otherwise None."""
+    """Returns the value at the path, or None unless that leads through editable containers."""
     for key in path:
         if type(tree) is dict:
             tree = tree.get(key)
@@ -88,12 +88,12 @@ def find(tree: Any, path: Path) -> Any:
     return tree
 
 
-def replace(tree: Any, values: dict[Path, Any]) -> Any:
-    """The tree with other values at paths that `find` can follow. Copies each container once."""
+def replace(tree: object, values: Mapping[Path, object]) -> Any:
+    """Returns the tree with other values at paths that `find` can follow, copying containers."""
     if () in values:
         return values[()]
-    changes: dict[Any, Any] = {}
-    deeper: dict[Any, dict[Path, Any]] = {}
+    changes: dict[Hashable, object] = {}
+    deeper: dict[Hashable, dict[Path, object]] = {}
     for path, value in values.items():
         if len(path) == 1:
             changes[path[0]] = value
@@ -112,9 +112,9 @@ def _ends_here(tree: object, outer: tuple[object, ...]) -> bool:
     return len(outer) >= _core.MAX_DEPTH or any(tree is each for each in outer)
 
 
-def flatten(tree: object, is_leaf: Callable[[Any], bool] = _is_opaque) -> dict[Path, Any]:
-    """The leaves by their paths. A container inside itself, or nested too deeply, is a leaf too."""
-    leaves: dict[Path, Any] = {}
+def flatten(tree: object, is_leaf: Callable[[object], bool] = _is_opaque) -> dict[Path, Any]:
+    """Returns the leaves by path. A container inside itself, or nested too deeply, is a leaf."""
+    leaves: dict[Path, object] = {}
     pending: list[tuple[object, Path, tuple[object, ...]]] = [(tree, (), ())]
     while pending:
         node, path, outer = pending.pop()
@@ -127,13 +127,13 @@ def flatten(tree: object, is_leaf: Callable[[Any], bool] = _is_opaque) -> dict[P
 
 
 def map_leaves(
-    tree: Any,
+    tree: object,
     function: Callable[[Path, Any], object],
-    is_leaf: Callable[[Any], bool] = _is_opaque,
+    is_leaf: Callable[[object], bool] = _is_opaque,
     _path: Path = (),
     _outer: tuple[object, ...] = (),
 ) -> Any:
-    """The tree with ``function(path, leaf)`` in place of each leaf that `flatten` gives."""
+    """Returns the tree with ``function(path, leaf)`` in place of each leaf that `flatten` gives."""
     if is_leaf(tree) or _ends_here(tree, _outer):
         return function(_path, tree)
     outer = (*_outer, tree)
@@ -144,11 +144,11 @@ def map_leaves(
     return with_children(tree, children) if is_editable(tree) else rebuild(tree, children)
 
 
-def rebuild(like: Any, children: dict[Any, Any]) -> Any:
-    """A container of the kind that ``default_collate`` makes for `like`, with those children."""
+def rebuild(like: Any, children: dict[Any, object]) -> Any:
+    """Returns those children in the kind of container that ``default_collate`` makes of `like`."""
     if type(like) is dict:
         return children
-    values = list(children.values())
+    values: list[Any] = list(children.values())
     if isinstance(like, tuple):
         return type(like)(*values) if hasattr(like, "_fields") else values
     if type(like) is list:
@@ -164,8 +164,8 @@ def rebuild(like: Any, children: dict[Any, Any]) -> Any:
         return plain
 
 
-def _refilled(like: Any, children: dict[Any, Any]) -> Any:
-    """A copy, which keeps attributes that the constructor knows nothing of."""
+def _refilled(like: Any, children: dict[Hashable, object]) -> object:
+    """Returns a copy with those children. It keeps attributes that a constructor would not."""
     batch = copy.copy(like)
     attributes = getattr(like, "__dict__", {})
     if attributes is like:  # its items are its attributes

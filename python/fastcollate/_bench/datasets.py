@@ -44,7 +44,7 @@ class Made(Dataset[torch.Tensor]):
         return torch.full(self.shape, index + 1.0)
 
 
-def in_place(dataset: Any, *, workers: int = 0, threads: int = 1, **options: Any) -> Trial:
+def in_place(dataset: object, *, workers: int = 0, threads: int = 1, **options: Any) -> Trial:
     wrapped = BatchDataset(dataset, threads=threads)
     return stock_loader(wrapped, workers=workers, collate_fn=stack, **options)
 
@@ -68,7 +68,7 @@ def _made(name: str, size: int, batches: int, workers: int, goals: tuple[Goal, .
     )
 
 
-class _File(Dataset[Any]):
+class _File(Dataset[object]):
     """Rows in a file that the page cache holds."""
 
     def __init__(self, batch_size: int) -> None:
@@ -81,12 +81,12 @@ class _File(Dataset[Any]):
     def __len__(self) -> int:
         return 4 * self.batch_size
 
-    def read(self, index: int, row: Any) -> Any:
+    def read(self, index: int, row: Any) -> object:
         self.file.seek(index * FEATURE_BYTES)
         self.file.readinto(row)
         return row
 
-    def __getitem__(self, index: int) -> Any:
+    def __getitem__(self, index: int) -> object:
         return self.read(index, np.empty(FEATURES, np.float32))
 
 
@@ -98,7 +98,7 @@ class _FileRows(RowDataset):
     def __len__(self) -> int:
         return len(self.source)
 
-    def fill(self, index: int, row: Any) -> None:
+    def fill(self, index: int, row: object) -> None:
         self.source.read(index, row)
 
 
@@ -121,7 +121,7 @@ class _Nothing(Table):
 
 
 def _load_nothing(table: Table) -> Trial:
-    """What torch's sampler and loader cost by themselves."""
+    """Times torch's sampler and loader by themselves."""
     return stock_loader(_Nothing(table.batch_size), workers=0, shuffle=True, collate_fn=len)
 
 
@@ -129,28 +129,30 @@ Gathering = tuple[torch.Tensor, list[torch.Tensor]]
 
 
 def _gathering(row_bytes: int, count: int) -> Gathering:
-    """An array, and enough sets of indices that none finds its rows in cache."""
+    """Returns an array, and enough sets of indices that none finds its rows in cache."""
     source = torch.ones(_SOURCE_BYTES // row_bytes, row_bytes // 4)
     sets = max(2, _SOURCE_BYTES // 4 // (count * row_bytes))
     return source, list(torch.randint(len(source), (sets, count)))
 
 
-def _gather(prepare: Callable[[torch.Tensor], Any], as_numpy: bool, data: Gathering) -> Trial:
+def _gather(
+    prepare: Callable[[torch.Tensor], Callable[..., object]], as_numpy: bool, data: Gathering
+) -> Trial:
     source, sets = data
     take = prepare(source)
     indices = itertools.cycle([each.numpy() for each in sets] if as_numpy else sets)
     return Trial(lambda: read(take(next(indices))))
 
 
-def _with_array_dataset(source: torch.Tensor) -> Any:
+def _with_array_dataset(source: torch.Tensor) -> Callable[..., object]:
     return ArrayDataset(source).__getitem__
 
 
-def _with_index_select(source: torch.Tensor) -> Any:
+def _with_index_select(source: torch.Tensor) -> Callable[..., object]:
     return partial(source.index_select, 0)
 
 
-def _with_take(source: torch.Tensor) -> Any:
+def _with_take(source: torch.Tensor) -> Callable[..., object]:
     return partial(np.take, source.numpy(), axis=0)
 
 

@@ -5,7 +5,6 @@ import io
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
@@ -18,7 +17,7 @@ from . import peers, rules
 from .datasets import FEATURE_BYTES, FEATURES, Made, Table, in_place
 from .peers import Case
 from .stacking import DEFAULT, IMAGE, Resident, stock_loader
-from .workload import OURS, START_METHOD, Goal, Trial, Workload, nbytes
+from .workload import OURS, CollateFunction, Goal, Trial, Workload, nbytes, worker_options
 
 _Contender = Callable[[Case], Trial]
 _STEP_SECONDS = 0.15
@@ -54,11 +53,11 @@ class _Jpegs(stock.Dataset[tuple[torch.Tensor, int]]):
         return torch.from_numpy(np.array(picture)), index % 1000
 
 
-def _case(make: Callable[[int], Any], collate: Any, batch_size: int) -> Case:
+def _case(make: Callable[[int], object], collate: CollateFunction, batch_size: int) -> Case:
     return Case(make(batch_size), collate)
 
 
-def _stock(workers: int, collate: Any, case: Case) -> Trial:
+def _stock(workers: int, collate: CollateFunction | None, case: Case) -> Trial:
     collate = collate or case.collate
     return stock_loader(case.dataset, workers=workers, shuffle=True, collate_fn=collate)
 
@@ -68,7 +67,7 @@ def _in_place(workers: int, case: Case) -> Trial:
 
 
 def _indexed_by_batch(case: Case) -> Trial:
-    """The known way to make a TensorDataset fast."""
+    """Indexes a TensorDataset with whole batches, which is the known way to make it fast."""
     return case.trial(stock.DataLoader(case.dataset, None, sampler=case.sampler))
 
 
@@ -77,10 +76,10 @@ def _epochs(
     description: str,
     size: int,
     sample_bytes: int,
-    make: Callable[[int], Any],
+    make: Callable[[int], object],
     ours: _Contender,
     *,
-    collate: Any = stock.default_collate,
+    collate: CollateFunction = stock.default_collate,
     ratio: float | None = None,
     needs: tuple[str, ...] = (),
 ) -> Workload:
@@ -113,10 +112,9 @@ def _epochs(
     )
 
 
-def _behind_a_step(collate: Any, dataset: Resident) -> Trial:
-    options: dict[str, Any] = {"persistent_workers": True, "multiprocessing_context": START_METHOD}
+def _behind_a_step(collate: CollateFunction | None, dataset: Resident) -> Trial:
     loader = stock.DataLoader(
-        dataset, dataset.batch_size, num_workers=2, collate_fn=collate, **options
+        dataset, dataset.batch_size, num_workers=2, collate_fn=collate, **worker_options(2)
     )
 
     def step() -> None:

@@ -1,7 +1,7 @@
 """Jobs as people write them, against the same batches from `optimize` or one of our datasets."""
 
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -9,21 +9,38 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
 
+from .._batch.columns import Indices
 from .._collate.api import Collate
 from .._collate.rules.stack import Stack
 from .._datasets.window import WindowDataset
 from .._optimize_loader import optimize
 from .datasets import FEATURE_BYTES, FEATURES, Table
-from .workload import OURS, START_METHOD, TORCH, Goal, Trial, Workload, epoch, tensors
+from .workload import (
+    OURS,
+    TORCH,
+    CollateFunction,
+    Goal,
+    Trial,
+    Workload,
+    epoch,
+    tensors,
+    worker_options,
+)
 
 EXPERT = "batched indexing, by hand"
 Loader = DataLoader[Any]
 
 
-def shuffled(dataset: Any, batch_size: int, workers: int = 0, **options: Any) -> Loader:
-    if workers:
-        options.update(persistent_workers=True, multiprocessing_context=START_METHOD)
-    return DataLoader(dataset, batch_size, shuffle=True, num_workers=workers, **options)
+def shuffled(
+    dataset: Any,
+    batch_size: int | None,
+    workers: int = 0,
+    collate_fn: CollateFunction | None = None,
+) -> Loader:
+    options = worker_options(workers)
+    return DataLoader(
+        dataset, batch_size, True, num_workers=workers, collate_fn=collate_fn, **options
+    )
 
 
 def as_it_is(loader: Loader) -> Trial:
@@ -42,40 +59,38 @@ def one_line(
     loader: Callable[[int], Loader],
     ratio: float,
     footprint: int = 4,
-    **others: Callable[[Loader], Trial],
+    others: Mapping[str, Callable[[Loader], Trial]] | None = None,
 ) -> Workload:
-    """That loader against `optimize` of it, unless `others` has another way of ours."""
-    contenders = {OURS: optimized, TORCH: as_it_is} | others
+    """Compares a loader with `optimize` of it. `others` adds contenders, or replaces ours."""
+    contenders = {OURS: optimized, TORCH: as_it_is, **(others or {})}
     goals = (Goal(ratio, (TORCH,)),)
     return Workload(
         name, description, batch_size, sample_bytes, loader, contenders, goals, footprint
     )
 
 
-def over(dataset: Any, loader: Loader, **options: Any) -> Trial:
-    """Another dataset, optimized, with that loader's batch size."""
-    assert loader.batch_size is not None
-    return optimized(shuffled(dataset, loader.batch_size, loader.num_workers, **options))
+def over(dataset: object, loader: Loader, collate_fn: CollateFunction | None = None) -> Trial:
+    """Times an optimized loader of that dataset, with the other loader's batch size and workers."""
+    return optimized(shuffled(dataset, loader.batch_size, loader.num_workers, collate_fn))
 
 
-class _Batched(Dataset[Any]):
+class _Batched(Dataset[object]):
     def __init__(self, dataset: Any) -> None:
         self.dataset = dataset
 
     def __len__(self) -> int:
         return len(self.dataset)
 
-    def __getitems__(self, indices: list[int]) -> Any:
+    def __getitems__(self, indices: list[int]) -> object:
         return self.dataset.batch(np.array(indices))
 
 
 def by_hand(loader: Loader) -> Trial:
-    """Through the dataset's `batch` method, which takes an array of indices."""
-    assert loader.batch_size is not None
+    """Times loading through the dataset's `batch` method, which takes an array of indices."""
     return as_it_is(shuffled(_Batched(loader.dataset), loader.batch_size, collate_fn=dict))
 
 
-class Series(Dataset[Any]):
+class Series(Dataset[object]):
     """Windows sliced one at a time from `count` series, as a forecaster's dataset does."""
 
     PAST, FUTURE, STEPS, CHANNELS = 96, 24, 300, 7
@@ -88,12 +103,12 @@ class Series(Dataset[Any]):
     def __len__(self) -> int:
         return len(self.series) * self.each
 
-    def __getitem__(self, index: int) -> dict[str, Any]:
+    def __getitem__(self, index: int) -> dict[str, object]:
         number, start = divmod(index, self.each)
         series, middle = self.series[number], start + self.PAST
         return {"past": series[start:middle], "future": series[middle : middle + self.FUTURE]}
 
-    def batch(self, indices: Any) -> dict[str, torch.Tensor]:
+    def batch(self, indices: Indices) -> dict[str, torch.Tensor]:
         numbers, starts = np.divmod(indices, self.each)
         view = np.lib.stride_tricks.sliding_window_view
         past, future = (view(self.block, n, 1).swapaxes(2, 3) for n in (self.PAST, self.FUTURE))
@@ -108,7 +123,7 @@ def _series(count: int, batch_size: int) -> Loader:
 
 
 def window_loader(loader: Any) -> Loader:
-    """The batches of a loader over `Series`, from a `WindowDataset`."""
+    """Returns a loader of a `WindowDataset` that gives the batches of a loader over `Series`."""
     windows = {"past": range(-Series.PAST, 0), "future": range(Series.FUTURE)}
     return optimize(shuffled(WindowDataset(loader.dataset.series, windows), loader.batch_size))
 
@@ -117,7 +132,7 @@ def _windows(loader: Loader) -> Trial:
     return as_it_is(window_loader(loader))
 
 
-class _Tokens(Dataset[Any]):
+class _Tokens(Dataset[object]):
     BLOCK, BLOCKS = 1024, 16_384
 
     def __init__(self) -> None:
@@ -135,7 +150,7 @@ class _Tokens(Dataset[Any]):
         block = torch.from_numpy(self.tokens[start : start + self.BLOCK + 1].astype(np.int64))
         return {"x": block[:-1], "y": block[1:]}
 
-    def batch(self, indices: Any) -> dict[str, torch.Tensor]:
+    def batch(self, indices: Indices) -> dict[str, torch.Tensor]:
         blocks = np.lib.stride_tricks.sliding_window_view(self.tokens, self.BLOCK + 1)
         rows = blocks[indices * self.BLOCK]
         pairs = {"x": rows[:, :-1], "y": rows[:, 1:]}
@@ -170,14 +185,12 @@ def _busy_collate(samples: list[tuple[torch.Tensor, int]]) -> tuple[torch.Tensor
     return _own_collate([(x.abs().add_(1).sqrt_(), label) for x, label in samples])
 
 
-def _small(collate: Any, workers: int, batch_size: int) -> Loader:
+def _small(collate: CollateFunction | None, workers: int, batch_size: int) -> Loader:
     samples = [(each, 1) for each in tensors((16,), torch.float32, 256 * batch_size)]
     return shuffled(samples, batch_size, workers, collate_fn=collate)
 
 
 def workloads() -> list[Workload]:
-    windows: dict[str, Any] = {OURS: _windows, EXPERT: by_hand}
-    pairs: dict[str, Any] = {OURS: _pairs, EXPERT: by_hand}
     unknown = {
         "single": ("a list of 16 floats and a label, batch {n}", 1, None, 0),
         "collate": (
@@ -197,7 +210,7 @@ def workloads() -> list[Workload]:
                 120 * 7 * 4,
                 partial(_series, count),
                 8,
-                **windows,
+                others={OURS: _windows, EXPERT: by_hand},
             )
             for name, count in {"job-windows": 300, "job-windows-tenfold": 3000}.items()
         ),
@@ -208,7 +221,7 @@ def workloads() -> list[Workload]:
             2 * 1024 * 8,
             _tokens,
             8,
-            **pairs,
+            others={OURS: _pairs, EXPERT: by_hand},
         ),
         one_line(
             "job-own-collate",

@@ -1,4 +1,4 @@
-"""As `jobs`, for those that need another library. Each joins in where that is installed."""
+"""Jobs like those in `jobs` that need another library. Each runs where that is installed."""
 
 import dataclasses
 from functools import partial
@@ -9,20 +9,21 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
+from .._batch.columns import Indices
 from .._datasets.table import TableDataset
 from .jobs import EXPERT, Loader, by_hand, one_line, over, shuffled
-from .workload import OURS, START_METHOD, Trial, Workload
+from .workload import OURS, Trial, Workload, worker_options
 
 _COLUMNS = [f"feature {number}" for number in range(30)]
 _PATCH = (1, 96, 96, 96)
 
 
-def _token_table(chunks: int) -> Any:
-    """Of 1,000 rows each."""
+def _token_table(chunks: int) -> object:
+    """Returns a Hugging Face dataset with that many chunks of 1,000 rows."""
     datasets, pa = import_module("datasets"), import_module("pyarrow")
     draw = np.random.default_rng(0)
 
-    def chunk() -> Any:
+    def chunk() -> object:
         offsets = np.cumsum([0, *draw.integers(16, 1025, 1000)], dtype=np.int32)
         ids = draw.integers(1, 50_000, offsets[-1])
         columns = {
@@ -66,8 +67,8 @@ def graph_loader(in_memory: bool, batch_size: int) -> Loader:
     return loader
 
 
-class _Frame(Dataset[Any]):
-    """Its arrays are taken out once. ``frame.iloc[index]`` would be many times slower."""
+class _Frame(Dataset[object]):
+    """Reads arrays taken from a DataFrame once. ``frame.iloc[index]`` would be much slower."""
 
     def __init__(self, rows: int) -> None:
         columns = {name: np.random.default_rng(0).random(rows, np.float32) for name in _COLUMNS}
@@ -77,10 +78,10 @@ class _Frame(Dataset[Any]):
     def __len__(self) -> int:
         return len(self.y)
 
-    def __getitem__(self, index: int) -> dict[str, Any]:
+    def __getitem__(self, index: int) -> dict[str, object]:
         return {"x": self.x[index], "y": self.y[index]}
 
-    def batch(self, indices: Any) -> dict[str, torch.Tensor]:
+    def batch(self, indices: Indices) -> dict[str, torch.Tensor]:
         return {"x": torch.from_numpy(self.x[indices]), "y": torch.from_numpy(self.y[indices])}
 
 
@@ -101,9 +102,8 @@ def _patches(batch_size: int) -> Loader:
         ]
         for _ in range(2 * batch_size)
     ]
-    options = {"persistent_workers": True, "multiprocessing_context": START_METHOD}
     loader: Loader = monai.DataLoader(
-        samples * 8, 2, batch_size=batch_size, shuffle=True, **options
+        samples * 8, 2, batch_size=batch_size, shuffle=True, **worker_options(2)
     )
     return loader
 
@@ -111,7 +111,6 @@ def _patches(batch_size: int) -> Loader:
 def workloads() -> list[Workload]:
     tokens = "optimize, three Arrow columns of 16 to 1,024 tokens"
     graphs = "graphs of 10 to 40 nodes, batch {n}"
-    frame: dict[str, Any] = {OURS: _table_dataset, EXPERT: by_hand}
     by_libraries = {
         ("datasets", "transformers"): [
             one_line(
@@ -165,7 +164,7 @@ def workloads() -> list[Workload]:
                 128,
                 _frame,
                 15,
-                **frame,
+                others={OURS: _table_dataset, EXPERT: by_hand},
             ),
         ],
         ("monai",): [

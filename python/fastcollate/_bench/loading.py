@@ -1,8 +1,7 @@
 """Workloads for fastcollate.DataLoader, each against torch's with the same arguments."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from typing import Any
 
 import torch
 from torch.utils import data as stock
@@ -12,25 +11,40 @@ from .._dataloader import DataLoader
 from .._tuning.reading import read
 from .datasets import FEATURE_BYTES, FEATURES, Made
 from .stacking import IMAGE, Resident
-from .workload import CUDA, OURS, START_METHOD, TORCH, Goal, Trial, Workload, epoch, nbytes, tensors
+from .workload import (
+    CUDA,
+    OURS,
+    START_METHOD,
+    TORCH,
+    Contender,
+    Goal,
+    Trial,
+    Workload,
+    epoch,
+    nbytes,
+    tensors,
+)
 
 _VOLUMES = (4, 512, 512), (3, 1024, 1024)
 _TUPLES, _ITEMS = 2_000_000, 100_000
 _SAVE_EVERY = 25
+_MakeLoader = Callable[..., stock.DataLoader[object]]
 
 
-def _make(kind: Any, dataset: Any, options: dict[str, Any]) -> Any:
+def _make(
+    kind: _MakeLoader, dataset: object, options: dict[str, object]
+) -> stock.DataLoader[object]:
     if options.get("worker_method") != "thread":
         options = {"multiprocessing_context": START_METHOD} | options
     return kind(dataset, **options)
 
 
-def _epoch(kind: Any, dataset: Any, **options: Any) -> Trial:
+def _epoch(kind: _MakeLoader, dataset: object, **options: object) -> Trial:
     loader = _make(kind, dataset, options)
     return epoch(loader, len(loader), has_workers=True)
 
 
-def _first_batch(kind: Any, dataset: Any, **options: Any) -> Trial:
+def _first_batch(kind: _MakeLoader, dataset: object, **options: object) -> Trial:
     loader, running = _make(kind, dataset, options), []
 
     def step() -> None:
@@ -40,9 +54,11 @@ def _first_batch(kind: Any, dataset: Any, **options: Any) -> Trial:
     return Trial(step, after=running.clear, has_workers=True)
 
 
-def _against_torch(run: Any, ours: dict[str, Any], **options: Any) -> dict[str, Any]:
+def _against_torch(
+    run: Callable[..., Trial], ours: Mapping[str, object], **options: object
+) -> dict[str, Contender]:
     return {
-        OURS: partial(run, DataLoader, **options | ours),
+        OURS: partial(run, DataLoader, **{**options, **ours}),
         TORCH: partial(run, stock.DataLoader, **options),
     }
 
@@ -77,7 +93,7 @@ class _Listing(stock.Dataset[tuple[str, int]]):
         return self.entries[index]
 
 
-def _start_up(name: str, description: str, ratio: float, **ours: Any) -> Workload:
+def _start_up(name: str, description: str, ratio: float, **ours: object) -> Workload:
     options = {"batch_size": 32, "num_workers": 4, "multiprocessing_context": "spawn"}
     contenders = _against_torch(_first_batch, ours, **options)
     title = f"first batch from a list of 2 million tuples, {description}"
@@ -86,7 +102,9 @@ def _start_up(name: str, description: str, ratio: float, **ours: Any) -> Workloa
     )
 
 
-def _batched(run: Any, kind: Any, dataset: Any, **options: Any) -> Any:
+def _batched(
+    run: Callable[..., Trial], kind: _MakeLoader, dataset: Made, **options: object
+) -> Trial:
     return run(kind, dataset, batch_size=dataset.batch_size, **options)
 
 
@@ -130,31 +148,31 @@ class _Stream(stock.IterableDataset[tuple[str, int]]):
         return (("foo", i) for i in range(worker.id, _ITEMS, worker.num_workers))
 
 
-def _items(kind: Any, dataset: _Stream, **options: Any) -> Trial:
+def _items(kind: _MakeLoader, dataset: _Stream, **options: object) -> Trial:
     loader = _make(kind, dataset, options)
     return Trial(lambda: sum(i for _, i in loader), _ITEMS, has_workers=True)
 
 
-class _Augmented(stock.Dataset[Any]):
+class _Augmented(stock.Dataset[tuple[torch.Tensor, int]]):
     def __init__(self, batch_size: int) -> None:
         self.batch_size, self._image = batch_size, torch.rand(3, 40, 40)
 
     def __len__(self) -> int:
         return 4 * _SAVE_EVERY * self.batch_size
 
-    def __getitem__(self, index: int) -> Any:
+    def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
         top, left = torch.randint(8, (2,)).tolist()
         return self._image[:, top : top + 32, left : left + 32] * 2, index
 
 
-def _saving(kind: Any, workers: int, dataset: _Augmented) -> Trial:
+def _saving(kind: _MakeLoader, workers: int, dataset: _Augmented) -> Trial:
     options = {"num_workers": workers, "persistent_workers": True} if workers else {}
     loader = kind(dataset, dataset.batch_size, shuffle=True, collate_fn=stack, **options)
 
     def step() -> None:
         for number, batch in enumerate(loader):
             read(batch)
-            if kind is DataLoader and number % _SAVE_EVERY == 0:
+            if type(loader) is DataLoader and number % _SAVE_EVERY == 0:
                 loader.state_dict()
 
     return Trial(step, len(loader), has_workers=workers > 0)
@@ -177,7 +195,7 @@ def _state(workers: int) -> Workload:
     )
 
 
-def _to_device(kind: Any, dataset: Resident, **options: Any) -> Trial:
+def _to_device(kind: _MakeLoader, dataset: Resident, **options: object) -> Trial:
     loader = _make(kind, dataset, options | {"batch_size": dataset.batch_size})
 
     def step() -> None:

@@ -4,7 +4,6 @@ import importlib
 import sys
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
@@ -14,27 +13,43 @@ from torch.utils import data as stock
 from .. import _dataloader
 from .._collate.api import pad, stack
 from .._tuning.reading import read
-from .workload import OURS, START_METHOD, TORCH, Goal, Trial, Workload, bare_call
+from .workload import (
+    OURS,
+    TORCH,
+    CollateFunction,
+    Contender,
+    Goal,
+    Trial,
+    Workload,
+    bare_call,
+    worker_options,
+)
 
 _MIB = 1 << 20
 _FIELD = 1 << 14  # float32 elements in the smallest field that takes a buffer
 _IDLE_SECONDS = 10
-_Contenders = dict[str, Callable[[Any], Trial]]
+_MakeLoader = Callable[..., stock.DataLoader[object]]
+_Contenders = dict[str, Contender]
 
 
 def _ones(count: int) -> torch.Tensor:
-    """Takes no memory, so that only the batches are measured."""
+    """Returns ones that take no memory, so that only the batches are measured."""
     return torch.ones(()).expand(count)
 
 
 def _loader(
-    samples: Any, size: int | None, workers: int, kind: Any = stock.DataLoader, **more: Any
-) -> Any:
-    options = {"persistent_workers": True, "multiprocessing_context": START_METHOD} | more
-    return kind(samples, size, num_workers=workers, **options)
+    samples: object,
+    size: int | None,
+    workers: int,
+    kind: _MakeLoader = stock.DataLoader,
+    **more: object,
+) -> stock.DataLoader[object]:
+    return kind(samples, size, num_workers=workers, **{**worker_options(workers), **more})
 
 
-def _epochs(loaders: int, collate: Any, data: tuple[list[torch.Tensor], int]) -> Trial:
+def _epochs(
+    loaders: int, collate: CollateFunction | None, data: tuple[list[torch.Tensor], int]
+) -> Trial:
     sources = [_loader(*data, 4, collate_fn=collate) for _ in range(loaders)]
 
     def step() -> None:
@@ -55,7 +70,12 @@ def _equal(size: int) -> tuple[list[torch.Tensor], int]:
 
 
 def _measured(
-    name: str, title: str, size: int, sample_bytes: int, data: Any, contenders: _Contenders
+    name: str,
+    title: str,
+    size: int,
+    sample_bytes: int,
+    data: Callable[[int], object],
+    contenders: _Contenders,
 ) -> Workload:
     goals = Goal(0.67, (TORCH,), "peak_bytes"), Goal(1, (TORCH,), "idle_bytes")
     return Workload(
@@ -72,11 +92,11 @@ def _measured(
     )
 
 
-def _collating(loaders: int, ours: Any, theirs: Any) -> _Contenders:
+def _collating(loaders: int, ours: CollateFunction, theirs: CollateFunction | None) -> _Contenders:
     return {OURS: partial(_epochs, loaders, ours), TORCH: partial(_epochs, loaders, theirs)}
 
 
-class _Masked(stock.Dataset[Any]):
+class _Masked(stock.Dataset[dict[str, torch.Tensor]]):
     def __init__(self, _: int) -> None:
         pass
 
@@ -87,7 +107,7 @@ class _Masked(stock.Dataset[Any]):
         return {"image": torch.ones(2 * _MIB + index), "mask": torch.ones(_FIELD)}
 
 
-def _keep_masks(kind: Any, dataset: _Masked) -> Trial:
+def _keep_masks(kind: _MakeLoader, dataset: _Masked) -> Trial:
     source = _loader(dataset, None, 2, kind, persistent_workers=False)
     kept: list[torch.Tensor] = []
 
@@ -99,7 +119,7 @@ def _keep_masks(kind: Any, dataset: _Masked) -> Trial:
 
 
 def _allow_descriptors(fields: int) -> None:
-    """Torch takes several for each field on its way. Where they would run out, it uses names."""
+    """Raises the descriptor limit, since torch needs several a field, or has it use named files."""
     if sys.platform == "linux":
         resource = importlib.import_module("resource")
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -108,14 +128,14 @@ def _allow_descriptors(fields: int) -> None:
             torch.multiprocessing.set_sharing_strategy("file_system")
 
 
-def _wide(collate: Any, count: int) -> Trial:
+def _wide(collate: CollateFunction, count: int) -> Trial:
     _allow_descriptors(count)
     samples = [dict.fromkeys(range(count), _ones(_FIELD))] * max(3, 3000 // count)
     source = _loader(samples, 1, 1, collate_fn=collate, prefetch_factor=1)
     return Trial(lambda: sum(map(len, source)), len(samples) * count, has_workers=True)
 
 
-def _held(collate: Any, count: int) -> Trial:
+def _held(collate: CollateFunction, count: int) -> Trial:
     _allow_descriptors(count)
     samples = [dict.fromkeys(range(10), _ones(_FIELD))] * 50
     source = _loader(samples, 1, 2, collate_fn=collate)
@@ -125,14 +145,16 @@ def _held(collate: Any, count: int) -> Trial:
     return Trial(lambda: (kept, sum(map(len, source))), 500, has_workers=True)
 
 
-def _idle(collate: Any, count: int) -> Trial:
+def _idle(collate: CollateFunction, count: int) -> Trial:
     samples = [torch.ones(_FIELD)]
     kept = [collate(samples) for _ in range(count)]
     kept.clear()
     return bare_call(collate, samples)
 
 
-def _fields(name: str, title: str, run: Callable[[Any, int], Trial], count: int) -> Workload:
+def _fields(
+    name: str, title: str, run: Callable[[CollateFunction, int], Trial], count: int
+) -> Workload:
     contenders: _Contenders = {
         OURS: partial(run, stack),
         TORCH: partial(run, stock.default_collate),

@@ -4,7 +4,6 @@ import importlib
 import itertools
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
@@ -16,14 +15,14 @@ from .._datasets.array import ArrayDataset
 from .._datasets.batch import BatchDataset
 from .._tuning.reading import read
 from .stacking import Resident, stock_loader
-from .workload import OURS, Goal, Trial, Workload, call, nbytes, tensors
+from .workload import OURS, CollateFunction, Contender, Goal, Trial, Workload, call, nbytes, tensors
 
 _PLAIN, _WRITING = "the plain dataset", "writing the output"
 _SOURCE_BYTES = 256 << 20
 _SMALL_IMAGE, _SUBCLASS_SHAPE = (3, 32, 32), (3, 92, 92)  # the second has 100 kB of float32
 
 
-class _Made(Dataset[Any]):
+class _Made(Dataset[object]):
     def __init__(self, make: Callable[[int], object], batch_size: int) -> None:
         self.make, self.batch_size = make, batch_size
 
@@ -47,20 +46,25 @@ def _join_graphs(graphs: list[dict[str, torch.Tensor]]) -> object:
     return torch.cat([g["x"] for g in graphs]), torch.cat([g["edges"] for g in graphs], 1)
 
 
-def _stack_and_scale(samples: list[Any]) -> object:
+def _stack_and_scale(samples: list[object]) -> object:
     images, labels = stack(samples)
     return images.div_(255), labels
 
 
-def _wrapped_loader(dataset: Any, **options: Any) -> Trial:
-    return stock_loader(BatchDataset(dataset), **options)
+def _wrapped_loader(collate: CollateFunction, dataset: object) -> Trial:
+    return stock_loader(BatchDataset(dataset), workers=0, collate_fn=collate)
 
 
 def _wrapped(
-    name: str, what: str, size: int, sample_bytes: int, data: Callable[[int], object], collate: Any
+    name: str,
+    what: str,
+    size: int,
+    sample_bytes: int,
+    data: Callable[[int], object],
+    collate: CollateFunction,
 ) -> Workload:
     contenders = {
-        OURS: partial(_wrapped_loader, workers=0, collate_fn=collate),
+        OURS: partial(_wrapped_loader, collate),
         _PLAIN: partial(stock_loader, workers=0, collate_fn=collate),
     }
     title = f"BatchDataset over {{n}} {what}"
@@ -82,7 +86,7 @@ def _bytes_to_gather(row_bytes: int, count: int) -> tuple[torch.Tensor, list[lis
     return source, list(np.random.default_rng(0).integers(len(source), size=(sets, count)))
 
 
-def _gather_with(collate: Any, data: tuple[torch.Tensor, list[list[int]]]) -> Trial:
+def _gather_with(collate: CollateFunction, data: tuple[torch.Tensor, list[list[int]]]) -> Trial:
     source, sets = data
     loader = DataLoader(
         ArrayDataset(source), batch_sampler=itertools.cycle(sets), collate_fn=collate
@@ -97,13 +101,13 @@ def _index_and_cast(data: tuple[torch.Tensor, list[list[int]]]) -> Trial:
 
 
 def _write_output(data: tuple[torch.Tensor, list[list[int]]]) -> Trial:
-    """As many bytes, copied from rows that stay in cache."""
+    """Times writing as many bytes as the cast does, from rows that stay in cache."""
     total = len(data[1][0]) * data[0].shape[1]
     return call(stack, [torch.ones(1 << 14)] * (total >> 14))
 
 
 def _cast(name: str, row_bytes: int, count: int) -> Workload:
-    contenders: dict[str, Callable[[Any], Trial]] = {
+    contenders: dict[str, Contender] = {
         OURS: partial(_gather_with, Collate(default=Stack(dtype=torch.float32))),
         "index_select, float": _index_and_cast,
         _WRITING: _write_output,

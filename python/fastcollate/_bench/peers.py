@@ -16,7 +16,7 @@ from torch.utils.data import BatchSampler, DataLoader, RandomSampler, TensorData
 
 from .. import _tree
 from .._tuning.reading import read
-from .workload import START_METHOD, Trial, epoch
+from .workload import START_METHOD, CollateFunction, Trial, epoch, worker_options
 
 WIDTH = 2  # threads or processes
 _BUFFERED = 2
@@ -24,18 +24,18 @@ _BUFFERED = 2
 
 class Case(NamedTuple):
     dataset: Any  # which knows its `batch_size`
-    collate: Callable[[list[Any]], Any]
+    collate: CollateFunction
 
     @property
     def sampler(self) -> BatchSampler:
         return BatchSampler(RandomSampler(self.dataset), self.dataset.batch_size, False)
 
-    def fetch(self, indices: Any) -> Any:
+    def fetch(self, indices: list[int]) -> Any:
         if isinstance(self.dataset, TensorDataset):
             return self.dataset[torch.as_tensor(indices)]
         return self.collate([self.dataset[index] for index in indices])
 
-    def trial(self, batches: Iterable[Any]) -> Trial:
+    def trial(self, batches: Iterable[object]) -> Trial:
         return epoch(batches, len(self.sampler), has_workers=True)
 
 
@@ -75,16 +75,16 @@ class _InNumpy:
     def __len__(self) -> int:
         return len(self._case.dataset)
 
-    def __getitem__(self, index: int) -> Any:
+    def __getitem__(self, index: int) -> object:
         sample = self._case.dataset[index]
         if isinstance(sample, tuple):
             return tuple(map(np.asarray, sample))
         return sample.numpy()
 
-    def gather(self, indices: list[int]) -> Any:
+    def gather(self, indices: list[int]) -> object:
         return tuple(field.numpy() for field in self._case.fetch(indices))
 
-    def collate(self, arrays: list[Any]) -> Any:
+    def collate(self, arrays: list[object]) -> object:
         batch = self._case.collate(list(map(torch.from_numpy, arrays)))
         return _tree.map_leaves(batch, lambda _, x: x.numpy() if torch.is_tensor(x) else x)
 
@@ -108,37 +108,36 @@ def _grain(processes: bool, case: Case) -> Trial:
     return Trial(lambda: sum(map(read, itertools.islice(endless, count))), count, has_workers=True)
 
 
-def _as_it_is(batch: Any) -> Any:
+def _as_it_is(batch: object) -> object:
     return batch
 
 
 def _tensordict(workers: int, case: Case) -> Trial:
-    """Needs the dataset's `columns`: it batches by indexing arrays that hold every sample."""
+    """Times a TensorDict of the dataset's `columns`, which are arrays that hold every sample."""
     columns = case.dataset.columns()
     rows = len(columns[0])
     data = importlib.import_module("tensordict").TensorDict(
         dict(zip("xy", columns, strict=True)), [rows]
     )
     sampler = RandomSampler(range(rows), num_samples=len(case.dataset))
-    options: dict[str, Any] = {"persistent_workers": True, "multiprocessing_context": START_METHOD}
     loader = DataLoader(
         data,
         case.dataset.batch_size,
         sampler=sampler,
         num_workers=workers,
         collate_fn=_as_it_is,
-        **(options if workers else {}),
+        **worker_options(workers),
     )
     return case.trial(loader)
 
 
 def missing(*packages: str) -> tuple[tuple[str, str], ...]:
-    """Those that are not installed, for `Workload.left_out`."""
+    """Returns the packages that are not installed, in the form of `Workload.left_out`."""
     return tuple((name, "not installed") for name in packages if not importlib.util.find_spec(name))
 
 
 def by_package(*, has_columns: bool) -> dict[str, dict[str, Callable[[Case], Trial]]]:
-    """Each library's set-ups, whether it is installed or not."""
+    """Returns each library's contenders, whether it is installed or not."""
     every: dict[str, dict[str, Callable[[Case], Trial]]] = {
         "spdl": {"SPDL, threads": _spdl_threads, "SPDL, subprocess with arena": _spdl_arena},
         "torchdata": {"torchdata nodes, threads": _nodes},

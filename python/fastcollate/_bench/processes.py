@@ -17,6 +17,7 @@ import sys
 from collections.abc import Callable
 from multiprocessing import reduction
 from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
 from typing import Any
 
 from .._compat.processes import give_on_start
@@ -34,7 +35,7 @@ class Children:
     """Processes started by this one, in its own environment."""
 
     def __init__(self) -> None:
-        self._running: dict[int, Any] = {}
+        self._running: dict[int, BaseProcess] = {}
 
     def start(self, pickled: bytes, pipe: Connection) -> int:
         """Calls a pickled `Target` with `pipe` in a new process, and returns its pid."""

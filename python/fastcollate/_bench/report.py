@@ -22,7 +22,7 @@ def ratio(value: float) -> str:
 
 
 def step_limit(theirs: float, ours: float, *, overlapped: bool) -> float:
-    """The seconds of a training step above which we gain less than `LEAST_GAIN`.
+    """Returns the seconds of a training step above which we gain less than `LEAST_GAIN`.
 
     `theirs` and `ours` are the seconds to load a batch. An iteration takes the longer of the step
     and the loading where they overlap, and otherwise their sum.
@@ -32,10 +32,8 @@ def step_limit(theirs: float, ours: float, *, overlapped: bool) -> float:
     return theirs / LEAST_GAIN if overlapped else (theirs - LEAST_GAIN * ours) / (LEAST_GAIN - 1)
 
 
-def _contender(
-    workload: Workload, name: str, results: Mapping[Entry, Measurement]
-) -> dict[str, Any]:
-    """Under the default allocator, and under the fastest, of which the default may be one."""
+def _contender(workload: Workload, name: str, results: Mapping[Entry, Measurement]) -> Result:
+    """Returns a contender's figures under the default allocator, and under its fastest one."""
 
     def figures(result: Measurement, ours: float) -> dict[str, Any]:
         values = result._asdict()
@@ -59,7 +57,7 @@ def _contender(
     }
 
 
-def _goal(workload: Workload, goal: Goal, contenders: Mapping[str, Result]) -> dict[str, Any]:
+def _goal(workload: Workload, goal: Goal, contenders: Mapping[str, Result]) -> Result:
     allowance = workload.batch_bytes if goal.metric == "idle_bytes" else 0
 
     def against(results: Mapping[str, Result]) -> tuple[str, float]:
@@ -78,7 +76,7 @@ def _goal(workload: Workload, goal: Goal, contenders: Mapping[str, Result]) -> d
     }
 
 
-def summarize(workload: Workload, results: Mapping[Entry, Measurement]) -> dict[str, Any]:
+def summarize(workload: Workload, results: Mapping[Entry, Measurement]) -> Result:
     contenders = {name: _contender(workload, name, results) for name in workload.contenders}
     return {
         "name": workload.name,
@@ -91,14 +89,14 @@ def summarize(workload: Workload, results: Mapping[Entry, Measurement]) -> dict[
     }
 
 
-def allocator_facts(used: Sequence[str]) -> dict[str, Any]:
+def allocator_facts(used: Sequence[str]) -> Result:
     return {
         "used": {name: allocators.environment(name) for name in used},
         "missing": allocators.missing(),
     }
 
 
-def allocator_note(facts: Mapping[str, Any]) -> str:
+def allocator_note(facts: Result) -> str:
     """Says what "tuned" stands for, from `allocator_facts`."""
     note = "No tuned baselines."
     if facts["used"]:
@@ -125,7 +123,7 @@ def _cells(name: str, result: Result, *, searches: bool) -> dict[str, str]:
     return cells | ({} if name == OURS else {"our gain": ratio(result["our_speedup"])})
 
 
-def table(summary: Mapping[str, Any]) -> str:
+def table(summary: Result) -> str:
     searches = any(goal["metric"] == "setup_seconds" for goal in summary["goals"])
     rows = {}
     for name, result in summary["contenders"].items():

@@ -2,7 +2,6 @@
 
 import importlib
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
@@ -12,7 +11,7 @@ from torch.utils.data import default_collate
 from .._collate.api import Collate, pad
 from .._collate.rules.stack import Stack
 from .stacking import IMAGE
-from .workload import OURS, Goal, Trial, Workload, bare_call, call, nbytes, tensors
+from .workload import OURS, Contender, Goal, Trial, Workload, bare_call, call, nbytes, tensors
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _PER_SAMPLE, _PER_BATCH = "convert each, default_collate", "stack, convert the batch"
@@ -35,7 +34,7 @@ def _token_lists(count: int) -> list[dict[str, list[int]]]:
     return [{"input_ids": t.tolist(), "attention_mask": [1] * len(t)} for t in _tokens(count)]
 
 
-def _hugging_face(samples: Any) -> Trial:
+def _hugging_face(samples: list[list[int]]) -> Trial:
     tokenizers, transformers = map(importlib.import_module, ("tokenizers", "transformers"))
     model = tokenizers.models.WordLevel({"[PAD]": 0}, unk_token="[PAD]")
     tokenizer = transformers.PreTrainedTokenizerFast(
@@ -63,7 +62,7 @@ def workloads() -> list[Workload]:
     padding = {OURS: partial(call, pad), "pad_sequence": partial(call, in_torch)}
     goals = (Goal(4, ("pad_sequence",)),)
     rule = Stack(permute=(2, 0, 1), scale=1 / 255, mean=MEAN, std=STD)
-    lists: dict[str, Any] = {OURS: partial(bare_call, pad), _HUGGING_FACE: _hugging_face}
+    lists: dict[str, Contender] = {OURS: partial(bare_call, pad), _HUGGING_FACE: _hugging_face}
     return [
         Workload(
             "pad-audio", "{n} x (200 to 3000, 80) float32", 128, 960_000, audio, padding, goals

@@ -18,7 +18,7 @@ from .workload import (
     CUDA,
     LIMIT,
     OURS,
-    START_METHOD,
+    Contender,
     Goal,
     Trial,
     Workload,
@@ -27,6 +27,7 @@ from .workload import (
     epoch,
     nbytes,
     tensors,
+    worker_options,
 )
 
 Samples = list[torch.Tensor]
@@ -57,7 +58,7 @@ def _numpy_array(samples: Samples) -> object:
 
 
 def _flat_copy(samples: Samples) -> Trial:
-    """The fastest of torch's, the C library's and our own copy between two reused arrays."""
+    """Times a copy between two reused arrays, by torch, the C library or us: the fastest one."""
     source = np.ones(sum(sample.nbytes for sample in samples), np.uint8)
     target = source.copy()
     source_tensor, target_tensor = torch.from_numpy(source), torch.from_numpy(target)
@@ -75,13 +76,13 @@ def _flat_copy(samples: Samples) -> Trial:
 
 
 def _after_parallel_op(contender: Callable[[Samples], Trial], samples: Samples) -> Trial:
-    """Torch's threads spin for a while after an operation, and take cores from ours."""
+    """Runs a torch operation before each step. Torch's threads then spin, and take our cores."""
     return contender(samples)._replace(before=torch.ones(1 << 20).sin_)
 
 
 def large(name: str, size: int, shape: Sequence[int], dtype: torch.dtype) -> Workload:
-    """Equal tensors, against every usual way to stack them."""
-    contenders: dict[str, Callable[[Any], Trial]] = {
+    """Returns a workload that compares every usual way to stack tensors of one shape."""
+    contenders: dict[str, Contender] = {
         OURS: partial(call, stack),
         DEFAULT: partial(call, default_collate),
         "torch.stack": partial(call, torch.stack),
@@ -119,7 +120,7 @@ def _against_default(
     description: str,
     size: int,
     sample_bytes: int,
-    data: Callable[[int], Any],
+    data: Callable[[int], object],
     ratio: float = 0.9,
     quick: bool = False,
 ) -> Workload:
@@ -134,7 +135,7 @@ def _small(name: str, size: int, shape: Sequence[int], dtype: torch.dtype) -> Wo
     return _against_default(name, base.description, size, base.sample_bytes, base.data)
 
 
-def _labelled_arrays(count: int) -> list[tuple[Any, int]]:
+def _labelled_arrays(count: int) -> list[tuple[object, int]]:
     return [(t.numpy().copy(), i) for i, t in enumerate(tensors((5, 7, 7), torch.float32, count))]
 
 
@@ -164,9 +165,8 @@ class Resident(Dataset[tuple[torch.Tensor, int]]):
 
 
 def stock_loader(dataset: Any, *, workers: int, persistent: bool = True, **options: Any) -> Trial:
-    """An epoch of torch's DataLoader over a dataset that knows its `batch_size`."""
-    if workers:
-        options.update(persistent_workers=persistent, multiprocessing_context=START_METHOD)
+    """Times an epoch of torch's DataLoader over a dataset that has a `batch_size` attribute."""
+    options.update(worker_options(workers, persistent=persistent))
     loader = DataLoader(dataset, dataset.batch_size, num_workers=workers, **options)
     return epoch(loader, len(loader), has_workers=workers > 0)
 
@@ -196,7 +196,7 @@ def _collate_then_pin(samples: Samples) -> object:
 def _pinned(images: Workload, loader: Workload) -> list[Workload]:
     pinning = Collate(pin_memory=True)
     run = partial(stock_loader, workers=2, pin_memory=True)
-    variants: list[tuple[Workload, Callable[[Any], Trial], Callable[[Any], Trial]]] = [
+    variants: list[tuple[Workload, Contender, Contender]] = [
         (images, partial(call, pinning), partial(call, _collate_then_pin)),
         (loader, partial(run, collate_fn=pinning), run),
     ]

@@ -24,7 +24,7 @@ _CIFAR_IMAGES = 2048
 
 class _Task(NamedTuple):
     model: Callable[[], nn.Module]
-    loss: Callable[[Any, Any], torch.Tensor]  # from the model and a batch
+    loss: Callable[[nn.Module, Any], torch.Tensor]  # from the model and a batch
 
 
 def _train(task: _Task, loader: Loader) -> Training:
@@ -45,7 +45,7 @@ def _train(task: _Task, loader: Loader) -> Training:
 
 
 def _data(loader: Callable[[int], Loader], batch_size: int) -> Loader:
-    """Also has the optimizer do its imports, which would count as the run's memory."""
+    """Makes the loader, after the optimizer's imports, which would count as the run's memory."""
     torch.optim.Adam(nn.Linear(1, 1).parameters())
     return loader(batch_size)
 
@@ -78,7 +78,7 @@ def _convolutional() -> nn.Module:
     return nn.Sequential(*layers, nn.Flatten(), nn.Linear(64 * 2 * 2, 10))
 
 
-def _classification_loss(model: nn.Module, batch: Any) -> torch.Tensor:
+def _classification_loss(model: nn.Module, batch: list[torch.Tensor]) -> torch.Tensor:
     return functional.cross_entropy(model(batch[0]), batch[1])
 
 
@@ -89,7 +89,7 @@ class _GraphNetwork(nn.Module):
         self.network, self.pool = layers.GIN(9, 64, num_layers=3), layers.global_mean_pool
         self.head = nn.Linear(64, 1)
 
-    def forward(self, graphs: Any) -> Any:
+    def forward(self, graphs: Any) -> object:
         nodes = self.network(graphs.x, graphs.edge_index)
         return self.head(self.pool(nodes, graphs.batch)).squeeze(1)
 
@@ -119,7 +119,7 @@ def _series(batch_size: int) -> Loader:
     return shuffled(jobs.Series(300), batch_size)
 
 
-def _forecast_loss(model: nn.Module, batch: Any) -> torch.Tensor:
+def _forecast_loss(model: nn.Module, batch: dict[str, torch.Tensor]) -> torch.Tensor:
     return functional.mse_loss(model(batch["past"]), batch["future"].flatten(1))
 
 

@@ -32,26 +32,29 @@ class _Computing(Dataset[int]):
         return index + sum(step % 7 for step in range(self.steps))
 
 
-def _loader(dataset: Any, **options: Any) -> DataLoader[Any]:
+_Dataset = _Computing | Made | Resident
+
+
+def _loader(dataset: _Dataset, **options: Any) -> DataLoader[object]:
     options["multiprocessing_context"] = START_METHOD if options["num_workers"] else None
     return DataLoader(dataset, dataset.batch_size, **options)
 
 
-def _trial(dataset: Any, options: dict[str, Any]) -> Trial:
+def _trial(dataset: _Dataset, options: dict[str, object]) -> Trial:
     loader = _loader(dataset, **options)
     return epoch(loader, len(loader), has_workers=True)
 
 
-def _tuned(dataset: Any) -> Trial:
+def _tuned(dataset: _Dataset) -> Trial:
     return _trial(dataset, measure(_loader(dataset, num_workers=1), 30, None, False, False).best)
 
 
-def _swept(dataset: Any) -> Trial:
-    """Two epochs of each setting, of which the second counts."""
+def _swept(dataset: _Dataset) -> Trial:
+    """Picks the settings by running two epochs of each, of which the second counts."""
     names = "num_workers", "persistent_workers", "prefetch_factor"
     grid = [(0, False, None), *itertools.product(_COUNTS, (False, True), (2, 4))]
 
-    def seconds(options: dict[str, Any]) -> float:
+    def seconds(options: dict[str, object]) -> float:
         return timeit.repeat(_trial(dataset, options).step, number=1, repeat=2)[-1]
 
     return _trial(dataset, min((dict(zip(names, row, strict=True)) for row in grid), key=seconds))
@@ -59,7 +62,7 @@ def _swept(dataset: Any) -> Trial:
 
 def workloads() -> list[Workload]:
     small = (3, 32, 32)
-    cases: dict[str, tuple[str, int, int, Callable[[int], Any]]] = {
+    cases: dict[str, tuple[str, int, int, Callable[[int], _Dataset]]] = {
         "cpu": ("CPU-bound", 32, 8, partial(_Computing, 10_000, 100)),
         "io": (
             "I/O-bound",

@@ -4,7 +4,7 @@ import dataclasses
 import math
 import sys
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict, TypeVar
 
 import torch
 
@@ -20,6 +20,9 @@ CUDA, JPEG_DECODER = "a CUDA device", "a build with libjpeg-turbo"
 # Python 3.14 moved to forkserver, under which every worker would unpickle the resident data.
 START_METHOD = "fork" if sys.platform == "linux" else "spawn"
 _PROCESS_BYTES = 400 << 20
+
+_Samples = TypeVar("_Samples")
+CollateFunction = Callable[[Any], object]
 
 
 class Entry(NamedTuple):
@@ -51,6 +54,9 @@ class Trial(NamedTuple):
     training: Callable[[], Training] | None = None  # of the last step, if that is a training run
 
 
+Contender = Callable[[Any], Trial]  # makes a trial from its workload's data
+
+
 class Goal(NamedTuple):
     """Our cost is to be at most that of the best of `baselines`, divided by `ratio`."""
 
@@ -61,14 +67,14 @@ class Goal(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Workload:
-    """It is pickled for each contender's process, so its functions must be importable."""
+    """One benchmark. It is pickled for each contender, so its functions must be importable."""
 
     name: str
     description: str  # with "{n}" for the batch size
     batch_size: int
     sample_bytes: int
-    data: Callable[[int], Any]  # from the batch size
-    contenders: Mapping[str, Callable[[Any], Trial]]  # each from the data
+    data: Callable[[int], object]  # from the batch size
+    contenders: Mapping[str, Contender]
     goals: tuple[Goal, ...] = ()
     footprint: int = 4  # the most memory that a contender needs, in batches
     resident_bytes: int = 0  # that its data takes besides, if that is much
@@ -77,9 +83,7 @@ class Workload:
     quick: bool = False  # in the default run
     needs: tuple[str, ...] = ()  # modules, `CUDA` or `JPEG_DECODER`
     left_out: tuple[tuple[str, str], ...] = ()  # peers that this machine lacks, and why
-    also_ours: tuple[
-        str, ...
-    ] = ()  # contenders that use fastcollate, though their names do not say
+    also_ours: tuple[str, ...] = ()  # contenders that use fastcollate under another name
     tunes_ours: bool = False  # where the allocator also changes the time of the consumer
 
     @property
@@ -92,12 +96,12 @@ class Workload:
 
     @property
     def preload(self) -> tuple[str, ...]:
-        """A slow import that each contender would do anyway, for a library or for an optimizer."""
+        """Returns the slow modules that a library or an optimizer would import in any case."""
         imports_it = self.tunes_ours or {"torchvision", "torch_geometric", "monai"} & {*self.needs}
         return (COMPILER_MODULE,) if imports_it else ()
 
     def fitted(self) -> "Workload":
-        """With the batch size halved until the workload leaves a third of the free memory free."""
+        """Returns a copy whose batch size is halved until a third of free memory stays free."""
         room = _room() - self.resident_bytes
         size = self.batch_size
         while size > 1 and size * self.sample_bytes * self.footprint > room:
@@ -105,7 +109,7 @@ class Workload:
         return dataclasses.replace(self, batch_size=size)
 
     def without(self, names: Collection[str]) -> "Workload":
-        """With those contenders left out, and the goals that are then left with no baseline."""
+        """Returns a copy without those contenders, or the goals that have no other baseline."""
         contenders = {name: way for name, way in self.contenders.items() if name not in names}
         goals = (
             goal._replace(baselines=tuple(name for name in goal.baselines if name in contenders))
@@ -120,7 +124,7 @@ class Workload:
         return not name.endswith("(the limit)")
 
     def entries(self, allocators: Sequence[str]) -> list[Entry]:
-        """Each contender by default, and torch and the peers under each of `allocators` too."""
+        """Lists each contender with the default allocator, and baselines with the others too."""
         return [
             Entry(name, allocator)
             for name in self.contenders
@@ -128,7 +132,7 @@ class Workload:
         ]
 
     def groups(self, allocators: Sequence[str]) -> list[list[Entry]]:
-        """The entries that can take turns, and so meet the same swings in machine speed."""
+        """Groups the entries that can take turns, and so meet the same swings in machine speed."""
         each = self.batch_bytes * self.footprint + self.resident_bytes + _PROCESS_BYTES
         size = max(1, _room() * 3 // 4 // each)
         entries = self.entries(allocators)
@@ -146,24 +150,36 @@ def nbytes(shape: Sequence[int], dtype: torch.dtype) -> int:
 
 
 def tensors(shape: Sequence[int], dtype: torch.dtype, count: int) -> list[torch.Tensor]:
-    """Separately allocated and non-zero: all untouched memory is one page, and always in cache."""
+    """Returns separate non-zero tensors. Untouched memory would be one page, always in cache."""
     pattern = torch.randint(1, 100, tuple(shape), generator=torch.Generator().manual_seed(0))
     first = pattern.to(dtype)
     return [first.clone() for _ in range(count)]
 
 
-def call(collate: Callable[[Any], Any], samples: Any) -> Trial:
-    """One call of a collate function."""
+class WorkerOptions(TypedDict, total=False):
+    persistent_workers: bool
+    multiprocessing_context: str
+
+
+def worker_options(workers: int, *, persistent: bool = True) -> WorkerOptions:
+    """Returns the loader arguments that go with that many worker processes."""
+    if not workers:
+        return {}
+    return {"persistent_workers": persistent, "multiprocessing_context": START_METHOD}
+
+
+def call(collate: Callable[[_Samples], object], samples: _Samples) -> Trial:
+    """Returns a trial that calls a collate function once and reads the batch."""
     return Trial(lambda: read(collate(samples)))
 
 
-def bare_call(collate: Callable[[Any], Any], samples: Any) -> Trial:
-    """For a batch so small that looking for pages to read would hide the call."""
+def bare_call(collate: Callable[[_Samples], object], samples: _Samples) -> Trial:
+    """Returns a trial that does not read its batch, since that would outlast a small call."""
     return Trial(lambda: collate(samples))
 
 
-def epoch(loader: Iterable[Any], batches: int, *, has_workers: bool) -> Trial:
-    """One pass over a loader."""
+def epoch(loader: Iterable[object], batches: int, *, has_workers: bool) -> Trial:
+    """Returns a trial that reads every batch of a loader."""
 
     def step() -> None:
         for batch in loader:

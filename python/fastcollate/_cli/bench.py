@@ -5,7 +5,6 @@ import fnmatch
 import json
 import re
 import sys
-from typing import Any
 
 import torch
 
@@ -84,7 +83,7 @@ def run(options: argparse.Namespace) -> None:
 
 def _measure(
     workloads: list[Workload], tuned: list[str], options: argparse.Namespace
-) -> list[dict[str, Any]]:
+) -> list[report.Result]:
     """Prints each workload's table as soon as it is measured."""
     summaries = []
     total = sum(len(workload.entries(tuned)) for workload in workloads)

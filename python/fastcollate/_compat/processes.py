@@ -7,10 +7,11 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from multiprocessing.context import get_spawning_popen
 from multiprocessing.queues import Queue
-from typing import Any
+from typing import Any, TypeVar
 
 from . import attribute, private
 
+_Message = TypeVar("_Message")
 _FEATURE = "loading in worker processes"
 _tracker = private("multiprocessing.resource_tracker:_resource_tracker", "tuning")
 
@@ -18,7 +19,7 @@ if sys.platform == "win32":
     from multiprocessing.connection import PipeConnection
 
     class _GivenEnd(PipeConnection):
-        def __reduce__(self) -> tuple[Any, ...]:
+        def __reduce__(self) -> tuple[object, ...]:
             handle = get_spawning_popen().duplicate_for_child(self.fileno())
             return PipeConnection, (handle, self.readable, self.writable)
 
@@ -34,7 +35,7 @@ def give_on_start(*ends: Connection) -> None:
 
 
 def inherited_settings() -> dict[str, Any] | None:
-    """A dict that multiprocessing hands to each child, under every start method."""
+    """Returns the dict that multiprocessing hands to each child, under every start method."""
     return getattr(multiprocessing.current_process(), "_config", None)
 
 
@@ -50,28 +51,30 @@ def resource_tracker_descriptor() -> int | None:
     return getattr(_tracker, "_fd", None)
 
 
-def pipe_of(queue: "Queue[Any]") -> tuple[Connection, Connection]:
-    """Its reading end and its writing end."""
+def pipe_of(queue: "Queue[_Message]") -> tuple[Connection, Connection]:
+    """Returns the reading end and the writing end of the queue's pipe."""
     return attribute(queue, "_reader", _FEATURE), attribute(queue, "_writer", _FEATURE)
 
 
-def note_message_read(queue: "Queue[Any]") -> None:
-    """What ``Queue.get`` does, for a message that was read from the pipe directly."""
+def note_message_read(queue: "Queue[_Message]") -> None:
+    """Frees a place in the queue, as ``get`` does, for a message read straight from its pipe."""
     with contextlib.suppress(ValueError):
         attribute(queue, "_sem", _FEATURE).release()
 
 
-def on_unsendable(queue: "Queue[Any]", handler: Callable[[BaseException, Any], None]) -> None:
+def on_unsendable(
+    queue: "Queue[_Message]", handler: Callable[[BaseException, _Message], None]
+) -> None:
     """Has the feeder thread call `handler` with an error and its message, and not just print."""
     vars(queue)["_on_queue_feeder_error"] = handler
 
 
-def ignore_broken_pipe(queue: "Queue[Any]") -> None:
+def ignore_broken_pipe(queue: "Queue[_Message]") -> None:
     vars(queue)["_ignore_epipe"] = True
 
 
-def close_queue(queue: "Queue[Any]", seconds: float) -> None:
-    """Also ends a feeder thread that is writing to a full pipe which nobody will read."""
+def close_queue(queue: "Queue[_Message]", seconds: float) -> None:
+    """Closes the queue, and ends its feeder thread even if that is writing to a full pipe."""
     queue.close()
     if (feeder := getattr(queue, "_thread", None)) is not None:
         with contextlib.suppress(RuntimeError):  # the garbage collector runs on any thread

@@ -42,7 +42,7 @@ def check() -> None:
 
 
 class WorkerPool(_Base):  # type: ignore[misc]
-    """`start` it once.
+    """The worker processes of torch's iterator. Call `start` once before anything else.
 
     Args:
         dismissed: Gains the number of each worker that is told to exit while it still lives.
@@ -54,7 +54,7 @@ class WorkerPool(_Base):  # type: ignore[misc]
     def __init__(self, dismissed: set[int], on_error: Callable[[Any], object]) -> None:
         self._pid, self._dismissed, self._on_error = os.getpid(), dismissed, on_error
 
-    def start(self, loader: DataLoader[Any]) -> None:
+    def start(self, loader: DataLoader[object]) -> None:
         self._loader = loader
         try:
             super().__init__(loader)
@@ -82,7 +82,7 @@ class WorkerPool(_Base):  # type: ignore[misc]
         self._shutdown_workers()
 
     def kill(self, workers: Sequence[BaseProcess], grace_seconds: float) -> None:
-        """As `stop`, for workers of which some may be dead or stuck, or after a failed `start`."""
+        """Stops the workers even if some are dead or stuck, or if `start` has failed."""
         self._leave_signal_handler()  # which may have interrupted `start`
         self._dismissed.update(range(len(workers)))
         if workers and not self._shutdown:
@@ -101,7 +101,7 @@ class WorkerPool(_Base):  # type: ignore[misc]
             self._shutdown = True
         self._shutdown_workers()
 
-    def _get_data(self) -> tuple[Any, Any]:
+    def _get_data(self) -> tuple[object, object]:
         key, result = super()._get_data()
         if key is WORKER_LOST:
             raise WorkerError(result)

@@ -24,7 +24,7 @@ from .._readers.samples import SampleReader
 class InPlaceDataset(OwnDataset, PicklesAsArguments):
     """An integer index gives a sample, and a list of them the finished batch."""
 
-    def _sample(self, index: object) -> Any:
+    def _sample(self, index: object) -> object:
         raise NotImplementedError
 
     def _overrides(self, *methods: str) -> bool:
@@ -79,7 +79,7 @@ class ColumnDataset(InPlaceDataset):
     def _reader(self) -> Reader:
         return ColumnReader(self, self._select)
 
-    def _sample(self, index: object) -> Any:
+    def _sample(self, index: object) -> object:
         skeleton = self._select(np.array([index_tools.one(index, len(self))], np.int64))
         return {key: column[0] for (key,), column in skeleton.columns.items()}
 

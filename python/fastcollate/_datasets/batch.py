@@ -114,5 +114,5 @@ class BatchDataset(InPlaceDataset):
     def __len__(self) -> int:
         return len(self.dataset)
 
-    def _sample(self, index: object) -> Any:
+    def _sample(self, index: object) -> object:
         return load(self.dataset, index)

@@ -8,7 +8,7 @@ import contextlib
 import itertools
 import os
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -29,30 +29,30 @@ _MOST_LISTED_ROWS = 1000  # selecting a list of rows can take h5py quadratic tim
 
 @stored_as("DiskArray")
 class DiskArray:
-    """Any array that has a shape and a NumPy dtype, and reads a slice of its rows when asked."""
+    """An array that has a shape and a NumPy dtype, and reads a slice of its rows when asked."""
 
     def __init__(self, array: Any) -> None:
         self._array = array
         self.shape: tuple[int, ...] = tuple(array.shape)
-        self.dtype: np.dtype[Any] = array.dtype
+        self.dtype: np.dtype[np.generic] = array.dtype
         self.ndim = len(self.shape)
 
     def __len__(self) -> int:
         return self.shape[0]
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: object) -> object:
         return self._opened()[index]
 
     def _opened(self) -> Any:
         """Returns the library's array, in a state in which this process may read it."""
         return self._array
 
-    def read(self, rows: Indices) -> NDArray[Any]:
+    def read(self, rows: Indices) -> NDArray[np.generic]:
         """Returns those rows in a new array. They must be in range, ascending and distinct."""
         return _read_slices(self._opened(), rows, 1)
 
 
-def _read_slices(array: Any, rows: Indices, chunk_rows: int) -> NDArray[Any]:
+def _read_slices(array: Any, rows: Indices, chunk_rows: int) -> NDArray[np.generic]:
     """Reads one slice for each group of rows that are adjacent or lie in the same chunk."""
     is_cut = (np.diff(rows) > 1) & (np.diff(rows // chunk_rows) > 0)
     bounds = [0, *(np.flatnonzero(is_cut) + 1).tolist(), len(rows)]
@@ -90,7 +90,7 @@ class _Hdf5File:
             'Give h5py.File a path and no driver, or use worker_method="thread".'
         )
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         self.check_readable()
         if self.driver not in ("sec2", "direct", "stdio", "windows"):
             raise self._unshareable()
@@ -118,7 +118,7 @@ if hasattr(os, "register_at_fork"):
 
 
 @stored_as("open_hdf5_file")
-def _reopen_hdf5_file(path: str, swmr: bool) -> Any:
+def _reopen_hdf5_file(path: str, swmr: bool) -> object:
     import h5py
 
     with contextlib.suppress(OSError):
@@ -132,7 +132,7 @@ def _reopen_hdf5_file(path: str, swmr: bool) -> Any:
 
 
 @stored_as("open_hdf5_array")
-def _reopen_hdf5_array(file: Any, name: str) -> "Hdf5Array":
+def _reopen_hdf5_array(file: Mapping[str, object], name: str) -> "Hdf5Array":
     return Hdf5Array(file[name])
 
 
@@ -151,7 +151,7 @@ class Hdf5Array(DiskArray):
         self._file.check_readable()
         return self._array
 
-    def read(self, rows: Indices) -> NDArray[Any]:
+    def read(self, rows: Indices) -> NDArray[np.generic]:
         array, runs = self._opened(), 1 + np.count_nonzero(np.diff(rows) > 1)
         if len(rows) >= runs * _ROWS_WORTH_A_SLICE:
             return _read_slices(array, rows, self._chunk_rows)
@@ -159,7 +159,7 @@ class Hdf5Array(DiskArray):
         pieces = [np.asarray(array[rows[at : at + _MOST_LISTED_ROWS]]) for at in starts]
         return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         if self._file.driver == "core":  # such a file is in memory, and may be nowhere else
             return np.asarray, (self[...],)
         return _reopen_hdf5_array, (self._file, self._array.name)
@@ -175,16 +175,16 @@ class _ZipArchive:
 
     def __init__(self, path: str) -> None:
         self.path = path
-        self._stores: dict[int, Any] = {}
+        self._stores: dict[int, object] = {}
 
-    def open_array(self, name: str) -> Any:
+    def open_array(self, name: str) -> object:
         import zarr
 
         if (process := os.getpid()) not in self._stores:
             self._stores[process] = zarr.storage.ZipStore(self.path, mode="r")
         return zarr.open_array(store=self._stores[process], path=name, mode="r")
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return _ZipArchive, (self.path,)
 
 
@@ -195,10 +195,10 @@ _zip_archives: weakref.WeakValueDictionary[str, _ZipArchive] = weakref.WeakValue
 class ZarrArray(DiskArray):
     """A ``zarr.Array``. One call reads all the rows, so each chunk is decoded once."""
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: object) -> object:
         return np.asarray(self._opened()[index])[()]  # zarr gives a number as an array of rank 0
 
-    def read(self, rows: Indices) -> NDArray[Any]:
+    def read(self, rows: Indices) -> NDArray[np.generic]:
         return np.asarray(self._opened().oindex[rows])
 
 
@@ -218,7 +218,7 @@ class ZippedZarrArray(ZarrArray):
             self._array, self._process = self._archive.open_array(self._name), os.getpid()
         return self._array
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"_array": None, "_process": None}
 
 
@@ -231,14 +231,14 @@ class ChannelArray(DiskArray):
         self.shape, self.ndim = (len(columns[0]), len(columns)), 2
         self.dtype = np.result_type(*(column.dtype for column in columns))
 
-    def read(self, rows: Indices) -> NDArray[Any]:
+    def read(self, rows: Indices) -> NDArray[np.generic]:
         return np.stack([read_rows(column, rows) for column in self.columns], 1)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return ChannelArray, (tuple(map(memmap.for_pickling, self.columns)),)
 
 
-def read_rows(array: Any, rows: Indices) -> NDArray[Any]:
+def read_rows(array: Any, rows: Indices) -> NDArray[np.generic]:
     """Returns rows of an array on disk or in memory. They must be ascending and distinct."""
     return array.read(rows) if isinstance(array, DiskArray) else np.asarray(array[rows])
 

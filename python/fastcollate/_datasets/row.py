@@ -25,7 +25,7 @@ class RowDataset(InPlaceDataset):
             is slow, and may call `fill` several times for one index.
     """
 
-    def __init__(self, like: Any, *, zero: bool = False, check: bool = False) -> None:
+    def __init__(self, like: object, *, zero: bool = False, check: bool = False) -> None:
         if zero and check:
             raise ArgumentError("zero=True writes every field, so check=True would find nothing")
         self.__described = describe(like)
@@ -55,5 +55,5 @@ class RowDataset(InPlaceDataset):
             return list(map(self._sample, indices))
         return self._reader().read(indices, request)
 
-    def _sample(self, index: object) -> Any:
+    def _sample(self, index: object) -> object:
         return self._row_writer.write(self, index, BatchBuffer({}), 0)

@@ -6,9 +6,10 @@ import mmap
 import os
 import re
 from multiprocessing.context import get_spawning_popen
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
+from numpy.typing import DTypeLike, NDArray
 
 from .. import _system
 from .._errors import ArgumentError
@@ -22,19 +23,20 @@ _LARGE_BYTES = 1 << 20  # finding the file of a smaller one takes longer than co
 for_workers = contextvars.ContextVar("for_workers", default=False)  # set while pickling for them
 
 _Owner = TypeVar("_Owner")
-Array = np.ndarray[Any, Any]
+Array = NDArray[Any]
+_Memmap: TypeAlias = "np.memmap[tuple[int, ...], np.dtype[np.generic]]"
 
 
-def _mapping_of(array: Any) -> "np.memmap[Any, Any] | None":
-    """The memmap that `array` is a view of. Only that one knows its offset: slices copy it."""
+def _mapping_of(array: object) -> "_Memmap | None":
+    """Returns the memmap that `array` is a view of. Only that one has the right file offset."""
     # as_strided and its kin put an object of their own between a view and its base.
     while not isinstance(base := getattr(array, "base", None), (mmap.mmap, type(None))):
         array = base
     return array if isinstance(array, np.memmap) and isinstance(array.base, mmap.mmap) else None
 
 
-def _file_of(mapped: "np.memmap[Any, Any]") -> str | None:
-    """Where the mapped file is now. None if it is gone, or a private mapping was written to."""
+def _file_of(mapped: _Memmap) -> str | None:
+    """Returns the mapped file's path, or None if it is gone or the mapping has private writes."""
     if mapped.filename is None:
         return None
     try:
@@ -43,7 +45,7 @@ def _file_of(mapped: "np.memmap[Any, Any]") -> str | None:
         return _listed_file(mapped)
 
 
-def _linked_file(mapped: "np.memmap[Any, Any]") -> str | None:
+def _linked_file(mapped: _Memmap) -> str | None:
     """Asks Linux about this one mapping, which takes no longer however many others there are.
 
     Raises OSError if the system does not say, or has split the mapping.
@@ -59,7 +61,7 @@ def _linked_file(mapped: "np.memmap[Any, Any]") -> str | None:
 
 
 def _has_private_pages(low: int, high: int) -> bool:
-    """Whether any page between these page numbers is in memory or swap, but not the file's."""
+    """Returns whether any page between these page numbers is a private copy of the file's."""
     with open(_system.PROC / "self/pagemap", "rb") as pages:
         pages.seek(low * 8)
         for first in range(low, high, _PAGES_AT_ONCE):
@@ -70,7 +72,7 @@ def _has_private_pages(low: int, high: int) -> bool:
     return False
 
 
-def _listed_file(mapped: "np.memmap[Any, Any]") -> str | None:
+def _listed_file(mapped: _Memmap) -> str | None:
     """Searches the list of all this process's mappings for the file."""
     regions = _system.read(_system.PROC / ("self/smaps" if mapped.mode == "c" else "self/maps"))
     if not regions:
@@ -92,8 +94,8 @@ def _listed_file(mapped: "np.memmap[Any, Any]") -> str | None:
     return named if os.path.isfile(named) and os.stat(named).st_ino == int(inode) else None
 
 
-def _seems_unchanged(mapped: "np.memmap[Any, Any]") -> bool:
-    """Where the system does not say: whether the name leads to the same bytes here and there."""
+def _seems_unchanged(mapped: _Memmap) -> bool:
+    """Returns whether sampled pages of the named file equal the mapping's. This needs no /proc."""
     shown = np.asarray(mapped).reshape(-1, order="A").view(np.uint8)
     try:
         named = np.memmap(str(mapped.filename), np.uint8, "r", mapped.offset, shown.shape)
@@ -104,8 +106,8 @@ def _seems_unchanged(mapped: "np.memmap[Any, Any]") -> bool:
     return same and mapped.mode != "c"
 
 
-def _find(mapped: "np.memmap[Any, Any]") -> tuple[str, int | None] | None:
-    """A worker must map this very file, so it gets the inode too. A stored pickle may be moved."""
+def _find(mapped: _Memmap) -> tuple[str, int | None] | None:
+    """Returns the file's path, and for a worker its inode too: it must map this very file."""
     if (path := _file_of(mapped)) is None:
         return None
     if not (for_workers.get() or get_spawning_popen()):
@@ -122,10 +124,10 @@ class _Location(NamedTuple):
     first: int  # the view's first element in the mapping
     shape: tuple[int, ...]
     strides: tuple[int, ...]
-    dtype: Any
+    dtype: DTypeLike
     inode: int | None = None
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return _open, tuple(self)
 
 
@@ -146,7 +148,7 @@ class _Overlapping:
     def __init__(self, array: Array, low: int, high: int) -> None:
         self._array, self._low, self._high = array, low, high
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         array, low = self._array, self._low
         memory = bytearray((ctypes.c_char * (self._high - low)).from_address(low))
         return np.ndarray, (
@@ -158,21 +160,27 @@ class _Overlapping:
         )
 
 
-def _view(whole: Array, kind: type[Array], *layout: Any) -> Array:
-    shape, dtype, first, strides = layout
+def _view(
+    whole: Array,
+    kind: type[Array],
+    shape: tuple[int, ...],
+    dtype: DTypeLike,
+    first: int,
+    strides: tuple[int, ...],
+) -> Array:
     return np.ndarray(shape, dtype, whole, first, strides).view(kind)
 
 
 class PrivateViews:
-    """For one pickle. Large views of a memmap share one mapping, and unpickle as copies would.
+    """Reduces the large views of a memmap in one pickle, so that they share one mapping.
 
-    What is written to them stays in memory.
+    They unpickle as copies would: what is written to them stays in memory.
     """
 
     def __init__(self) -> None:
         self._wholes: dict[int, tuple[object, _Location | None]] = {}
 
-    def reduce(self, array: Array) -> Any:
+    def reduce(self, array: Array) -> object:
         mapped = _mapping_of(array) if array.nbytes >= _LARGE_BYTES else None
         if mapped is None or array.dtype.hasobject:
             return NotImplemented
@@ -184,7 +192,7 @@ class PrivateViews:
         return _view, (whole, type(array), array.shape, array.dtype, first, array.strides)
 
 
-def _private_location(mapped: "np.memmap[Any, Any]") -> _Location | None:
+def _private_location(mapped: _Memmap) -> _Location | None:
     mode, size = "r" if mapped.mode == "r" else "c", mapped.nbytes
     if mode == "c" and size > _system.total_memory() // 2:  # the system would refuse to map it
         return None
@@ -194,8 +202,8 @@ def _private_location(mapped: "np.memmap[Any, Any]") -> _Location | None:
     return _Location(path, mode, mapped.offset, size, 0, (size,), (1,), np.uint8, inode)
 
 
-def for_pickling(array: Any) -> Any:
-    """Something that unpickles as the array: its location, its memory, or else itself."""
+def for_pickling(array: Any) -> object:
+    """Returns what to pickle for the array: its place in a file, its memory, or else itself."""
     if type(array) not in (np.ndarray, np.memmap) or not array.size or array.dtype.hasobject:
         return array
     if (mapped := _mapping_of(array)) is not None:
@@ -212,7 +220,7 @@ def for_pickling(array: Any) -> Any:
 
 
 def shallow_copy(owner: _Owner) -> _Owner:
-    """The ``__copy__`` of a class whose state uses `for_pickling`, and so has no real arrays."""
+    """Serves as the ``__copy__`` of a class whose pickled state comes from `for_pickling`."""
     duplicate = object.__new__(type(owner))
     vars(duplicate).update(vars(owner))
     return duplicate

@@ -32,11 +32,11 @@ _ALIGNMENT = 64
 
 # The consumer's classes that have gone to workers by value, by their ids.
 _classes: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()
-_opening: list[Any] = []  # in a worker: the attachments and, last, the file's memory
+_opening: list[object] = []  # in a worker: the attachments and, last, the file's memory
 
 
-def is_handle(value: Any) -> bool:
-    """Whether only multiprocessing can pickle this: a tensor, a lock, a queue, a shared value."""
+def is_handle(value: object) -> bool:
+    """Returns whether only multiprocessing can pickle the value, as with a lock or a queue."""
     kind = type(value)
     if kind in copyreg.dispatch_table:
         return False
@@ -45,8 +45,8 @@ def is_handle(value: Any) -> bool:
     return any(str(base.__module__).startswith("multiprocessing.") for base in kind.__mro__)
 
 
-def _comes_with_main(value: Any) -> bool:
-    """Whether a worker gets this by importing the main script, as it does under torch's loader."""
+def _comes_with_main(value: type | types.FunctionType) -> bool:
+    """Returns whether a worker gets the value by importing the main script, as torch's do."""
     found: Any = sys.modules["__main__"]
     name = getattr(found.__spec__, "name", None)
     if name.endswith("__main__") if name else not hasattr(found, "__file__"):
@@ -56,7 +56,7 @@ def _comes_with_main(value: Any) -> bool:
     return found is value
 
 
-def _attachment(number: int) -> Any:
+def _attachment(number: int) -> object:
     return _opening[number]
 
 
@@ -73,12 +73,12 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, output: IO[bytes], file: IO[bytes]) -> None:
         super().__init__(output, pickle.HIGHEST_PROTOCOL)
         self._file, self._views = file, memmap.PrivateViews()
-        self.attachments: list[Any] = []
+        self.attachments: list[object] = []
         self.classes: dict[int, type] = {}
         self._handles: dict[type, bool] = {}
         self._copies = unsharing.current.get()
 
-    def reducer_override(self, value: Any) -> Any:
+    def reducer_override(self, value: Any) -> object:
         if isinstance(value, (type, types.FunctionType)):
             if _comes_with_main(value):
                 return NotImplemented
@@ -111,7 +111,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return True
         return len(self.attachments) >= _MOST_STORAGES and not storage.is_shared()
 
-    def _write(self, storage: torch.UntypedStorage) -> Any:
+    def _write(self, storage: torch.UntypedStorage) -> object:
         offset = self._file.seek(-self._file.tell() % _ALIGNMENT, os.SEEK_CUR)
         self._file.write((ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr()))
         return _storage_in_file, (offset, storage.nbytes())
@@ -120,7 +120,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 class PickledDataset:
     """Unpickles, in a worker that is being started, as its contents."""
 
-    def __init__(self, contents: Any) -> None:
+    def __init__(self, contents: object) -> None:
         if hasattr(os, "memfd_create"):
             self._file: IO[bytes] = open(os.memfd_create("fastcollate-dataset"), "w+b")  # noqa: SIM115
         else:
@@ -144,9 +144,9 @@ class PickledDataset:
     def close(self) -> None:
         self._file.close()
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         if sys.platform == "win32":
-            descriptor: Any = _DupHandle(self._file.fileno())
+            descriptor: object = _DupHandle(self._file.fileno())
         else:
             descriptor = reduction.DupFd(self._file.fileno())
         return _open, (descriptor, self._start, self._attachments)
@@ -157,7 +157,7 @@ if sys.platform == "win32":
     from multiprocessing.context import get_spawning_popen
 
     class _DupHandle:
-        """As ``DupFd``: gives a descriptor to the process that is being started."""
+        """Gives a descriptor to the process that is being started, as ``DupFd`` does."""
 
         def __init__(self, descriptor: int) -> None:
             handle = msvcrt.get_osfhandle(descriptor)
@@ -167,7 +167,7 @@ if sys.platform == "win32":
             return msvcrt.open_osfhandle(self._handle, os.O_RDONLY)
 
 
-def _open(descriptor: Any, start: int, attachments: list[Any]) -> Any:
+def _open(descriptor: Any, start: int, attachments: list[object]) -> object:
     with open(descriptor.detach(), "rb") as file:
         data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)  # shared until written to
     _opening[:] = *attachments, data
@@ -183,10 +183,10 @@ def _open(descriptor: Any, start: int, attachments: list[Any]) -> Any:
 
 
 def _send_back_as_originals(classes: dict[int, type]) -> None:
-    """A batch or an error may be of a class that came by value, which pickle cannot look up."""
+    """Makes classes that came by value pickle as the consumer's own, in batches and errors."""
     numbers = {id(kind): number for number, kind in classes.items()}
 
-    def reducer_override(_: object, value: Any) -> Any:
+    def reducer_override(_: object, value: object) -> Any:
         number = numbers.get(id(value))
         if number is None or classes[number] is not value:
             return NotImplemented

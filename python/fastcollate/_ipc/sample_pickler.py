@@ -43,7 +43,7 @@ class _Pickler(pickle.Pickler):
         self.spares_batches = False
         self.weight = 0  # of what the pickle only refers to
 
-    def reducer_override(self, value: Any) -> Any:
+    def reducer_override(self, value: object) -> Any:
         if isinstance(value, torch.Tensor):
             if self._goes_by_value(value):
                 return tensors.by_value(value)
@@ -61,7 +61,7 @@ class _Pickler(pickle.Pickler):
 
 
 class Packer:
-    """For one thread of a worker.
+    """Pickles values for one thread of a worker.
 
     Args:
         least_apart: Arrays of this many bytes go by way of a slab.
@@ -74,8 +74,8 @@ class Packer:
         self._pickler = _Pickler(self._file, least_apart, self._apart)
         self._pickler.spares_batches = spares_batches
 
-    def pack(self, value: Any) -> tuple[Packed, int]:
-        """The message, which must be unpacked exactly once, and about how many bytes it holds."""
+    def pack(self, value: object) -> tuple[Packed, int]:
+        """Returns a message, which must be unpacked exactly once, and its rough size in bytes."""
         pickler, file = self._pickler, self._file
         try:
             pickler.dump(value)

@@ -2,28 +2,27 @@
 
 import pickle
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import torch
 
 from .._compat import tensors
 
-Reduced = tuple[Callable[..., torch.Tensor], tuple[Any, ...]]
+Reduced = tuple[Callable[..., torch.Tensor], tuple[object, ...]]
 
 
 def is_plain(value: object) -> bool:
-    """Whether `by_storage` and `by_value` keep all that there is to it."""
+    """Returns whether the value is a tensor that `by_storage` and `by_value` keep in full."""
     return type(value) is torch.Tensor and not value.requires_grad and bool(tensors.describe(value))
 
 
 def by_storage(tensor: torch.Tensor) -> Reduced:
-    """As a view of its storage, which the pickler then deals with."""
+    """Reduces a tensor to a view of its storage, which the pickler then deals with."""
     return _reduced(tensor.untyped_storage(), int(tensor.storage_offset()), tensor, tensor)
 
 
 def by_value(tensor: torch.Tensor) -> Reduced:
-    """As a buffer of its elements alone. It must have some."""
+    """Reduces a tensor, which must not be empty, to a buffer of its elements alone."""
     dense = tensor if tensor.is_contiguous() else tensor.clone()
     data = pickle.PickleBuffer(np.asarray(_Bytes(dense)))  # type: ignore[arg-type]
     return _reduced(data, 0, dense, tensor)
@@ -35,7 +34,10 @@ def _reduced(data: object, offset: int, view: torch.Tensor, original: torch.Tens
 
 
 def _rebuild(
-    data: Any, dtype: torch.dtype, layout: tuple[Any, Any, int], attributes: dict[str, Any] | None
+    data: object,
+    dtype: torch.dtype,
+    layout: tuple[tuple[int, ...], tuple[int, ...], int],
+    attributes: dict[str, object] | None,
 ) -> torch.Tensor:
     shape, strides, offset = layout
     if isinstance(data, torch.UntypedStorage):
@@ -48,7 +50,7 @@ def _rebuild(
 
 
 class _Bytes:
-    """A dense tensor's memory, for NumPy. ``Tensor.numpy`` would make the tensor unresizable."""
+    """Shows NumPy a dense tensor's memory. ``Tensor.numpy`` would make the tensor unresizable."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
         self._tensor = tensor

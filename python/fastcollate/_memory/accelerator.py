@@ -5,7 +5,7 @@ import functools
 import gc
 import os
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, SupportsInt
 
 import torch
 
@@ -128,7 +128,7 @@ class CopyStream:
         with torch.cuda.device(self.device):
             self._ok(torch.cuda.cudart().cudaHostUnregister(memory.data_ptr()))
 
-    def _ok(self, status: Any) -> bool:
+    def _ok(self, status: SupportsInt) -> bool:
         if int(status) != 0:
             # The runtime keeps the error for whoever asks next, which would be the user's next
             # kernel launch. Torch has no binding to ask, so launch one here.

@@ -22,7 +22,7 @@ _FOR_CANDIDATES = 0.3  # of the time
 
 
 def tune(
-    loader: DataLoader[Any],
+    loader: DataLoader[object],
     *,
     seconds: float = 30,
     memory_limit: SupportsIndex | None = None,

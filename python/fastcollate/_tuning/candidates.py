@@ -2,7 +2,7 @@
 
 import copy
 import time
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch.utils.data import DataLoader, default_collate
 
@@ -17,12 +17,12 @@ OPTIMIZE, STACK = "loader = fastcollate.optimize(loader)", "loader.collate_fn = 
 
 class Candidate(NamedTuple):
     line: str
-    dataset: Any
-    collate_fn: Any
+    dataset: object
+    collate_fn: object
 
 
-def candidates_for(loader: DataLoader[Any]) -> list[Candidate]:
-    """Those that would change something."""
+def candidates_for(loader: DataLoader[object]) -> list[Candidate]:
+    """Returns the one-line changes that would give this loader another dataset or collate_fn."""
     loader = getattr(loader, "base_dataloader", loader)  # Accelerate's wrapper
     plan, found = Plan(loader), []
     if plan.dataset is not loader.dataset or plan.collate_fn is not loader.collate_fn:
@@ -35,7 +35,7 @@ def candidates_for(loader: DataLoader[Any]) -> list[Candidate]:
 def time_candidates(
     search: Search, candidates: list[Candidate], seconds: float
 ) -> dict[str, Result]:
-    """For each line, the better of the best workers so far and none."""
+    """Times each candidate with the best workers so far and with none, and keeps the faster."""
     best, deadline = search.best(), time.perf_counter() + seconds
     ways = dict.fromkeys([best.settings, *[Settings(0)] * (not search.tested.needs_workers)])
     share, results = seconds / (2 * len(ways) * len(candidates) or 1), dict[str, Result]()

@@ -30,7 +30,7 @@ class Cost(NamedTuple):
 
 
 def _busy(costs: list[Cost]) -> float:
-    """Over all of them, since one may be shorter than a tick. In doubt, the dataset is busy."""
+    """Returns the share of all that time that was spent on a CPU, rounded up by a clock tick."""
     cpu = sum(cost.busy * _seconds([cost]) for cost in costs)
     return min(1, (cpu + _CPU_TICK) / _seconds(costs))
 
@@ -42,14 +42,14 @@ def _seconds(costs: list[Cost]) -> float:
 class _TimedCollate:
     """Returns a batch's cost in its place. The time since `start` was spent loading."""
 
-    def __init__(self, collate: Callable[[Any], Any]) -> None:
+    def __init__(self, collate: Callable[[Any], object]) -> None:
         self._collate = collate
         self._since: tuple[float, float] | None = None
 
     def start(self) -> None:
         self._since = time.perf_counter(), time.thread_time()
 
-    def __call__(self, samples: Any) -> Cost:
+    def __call__(self, samples: object) -> Cost:
         loaded = time.perf_counter()
         start, cpu = self._since or (loaded, time.thread_time())
         batch = self._collate(samples)
@@ -59,8 +59,8 @@ class _TimedCollate:
         return cost
 
 
-def _timed_fetch(fetcher: Fetcher, indices: Any) -> Cost:
-    """Around a wrapped collate function, a dataset would not build its batch in place."""
+def _timed_fetch(fetcher: Fetcher, indices: object) -> Cost:
+    """Times a fetch without wrapping the collate function, which would stop in-place batches."""
     start, cpu = time.perf_counter(), time.process_time()
     batch, loaded = fetch_noting_collation(fetcher, indices, time.perf_counter)
     end, cpu = time.perf_counter(), time.process_time() - cpu
@@ -108,7 +108,7 @@ def measure_here(
     return median._replace(busy=_busy(costs)), rows if rows < whole else None
 
 
-def measure_in_worker(config: LoaderConfig, batches: Iterator[Any], timeout: float) -> Cost:
+def measure_in_worker(config: LoaderConfig, batches: Iterator[object], timeout: float) -> Cost:
     config = config.replace(
         collate_fn=_TimedCollate(config.collate_fn),
         index_sampler=[next(batches) for _ in range(3)],

@@ -75,15 +75,15 @@ class Report:
         )
 
 
-def _as_code(arguments: dict[str, Any]) -> str:
+def _as_code(arguments: dict[str, object]) -> str:
     return ", ".join(f"{name}={value!r}" for name, value in arguments.items())
 
 
-def _arguments(result: Result, config: LoaderConfig) -> dict[str, Any]:
-    """With any that must change too, for the loader to accept these."""
+def _arguments(result: Result, config: LoaderConfig) -> dict[str, object]:
+    """Returns a result's loader arguments, with any others that must change along with them."""
     workers, method, prefetch = result.settings
     threads = workers > 0 and method == "thread"
-    arguments: dict[str, Any] = {
+    arguments: dict[str, object] = {
         "num_workers": workers,
         "persistent_workers": result.persistent,
         "prefetch_factor": prefetch if workers else None,

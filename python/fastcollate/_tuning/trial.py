@@ -5,7 +5,9 @@ import itertools
 import math
 import time
 from collections.abc import Iterator as AnyIterator
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from multiprocessing.process import BaseProcess
+from typing import NamedTuple
 
 import torch
 
@@ -31,7 +33,7 @@ class Settings(NamedTuple):
 
 
 class Timing(NamedTuple):
-    """In seconds, for whole batches."""
+    """What a trial measured. Times are in seconds, and scaled to whole batches."""
 
     startup: float  # what an epoch costs more for starting and stopping its workers
     per_batch: float
@@ -47,11 +49,11 @@ class _Feed:
     def __init__(self, tested: LoaderUnderTest) -> None:
         self._tested, self.stopped = tested, False
 
-    def __iter__(self) -> AnyIterator[Any]:
+    def __iter__(self) -> AnyIterator[object]:
         return itertools.takewhile(lambda _: not self.stopped, self._tested.indices())
 
 
-def _private_bytes(workers: list[Any]) -> int:
+def _private_bytes(workers: Sequence[BaseProcess]) -> int:
     sizes = [0]
     for worker in workers[:2]:
         memory = _system.read_table(_system.PROC / f"{worker.pid}/smaps_rollup")

@@ -5,7 +5,7 @@ import itertools
 import multiprocessing
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 import numpy as np
@@ -35,7 +35,7 @@ def _length(config: LoaderConfig) -> int:
 
 
 def _draw(config: LoaderConfig) -> tuple[list[Any], bool, int | None]:
-    """The sampler's first batches, whether those are all, and the loader's length."""
+    """Returns the sampler's first batches, whether those are all, and the loader's length."""
     length = None
     with contextlib.suppress(TypeError, NotImplementedError):
         length = _length(config)
@@ -52,7 +52,7 @@ def _draw(config: LoaderConfig) -> tuple[list[Any], bool, int | None]:
     return drawn, True, length
 
 
-def _asks_for_its_worker(dataset: Any) -> bool:
+def _asks_for_its_worker(dataset: Iterable[object]) -> bool:
     callers = set()
 
     def notice(frame: Any, event: str, _: object) -> None:
