@@ -55,7 +55,7 @@ class Children:
 
 
 class Server:
-    """As `Children`, for processes forked by a server that runs under `allocator`."""
+    """Does what `Children` does, through a server that runs under `allocator` and forks them."""
 
     def __init__(self, allocator: str, preload: tuple[str, ...]) -> None:
         self._control, far_end = multiprocessing.Pipe()
@@ -89,7 +89,7 @@ class Server:
 
 
 def serve(descriptor: int) -> None:
-    """The server's main loop."""
+    """Runs the server's main loop."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent stops us
     control, children = Connection(descriptor), Children()
     os.register_at_fork(after_in_child=control.close)
@@ -106,7 +106,7 @@ def serve(descriptor: int) -> None:
 
 @functools.cache
 def launcher(allocator: str, preload: tuple[str, ...]) -> Children | Server:
-    """What starts processes under that setting. Only Linux has any but the default.
+    """Returns what starts processes under that allocator. Only Linux has any but the default.
 
     Its server also imports `preload`. Workloads that name other modules get another server, so what
     a process holds does not depend on which workloads ran before.

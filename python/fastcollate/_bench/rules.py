@@ -44,7 +44,7 @@ def _hugging_face(samples: list[list[int]]) -> Trial:
 
 
 def _normalized(images: torch.Tensor, mean: torch.Tensor, std: torch.Tensor) -> torch.Tensor:
-    """With one allocation, and the rest in place."""
+    """Returns the normalised batch, made with one allocation and then changed in place."""
     chw = images.movedim(-1, -3).to(torch.float32, memory_format=torch.contiguous_format)
     return chw.div_(255).sub_(mean).div_(std)
 

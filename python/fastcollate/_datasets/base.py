@@ -70,7 +70,7 @@ class InPlaceDataset(OwnDataset, PicklesAsArguments):
 
 
 class ColumnDataset(InPlaceDataset):
-    """Its samples are dicts, and it can give each field of a batch as a column."""
+    """A dataset of dicts that can give each field of a batch as a column."""
 
     def _select(self, indices: Indices) -> BatchSkeleton:
         """Returns the columns of the samples at these indices, which are in range."""

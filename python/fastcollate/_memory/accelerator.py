@@ -15,7 +15,7 @@ _PORTABLE = 1  # cudaHostRegisterPortable: pinned for every device
 
 
 def can_pin() -> bool:
-    """As torch's loader decides it. Makes no context."""
+    """Returns whether torch's loader would pin memory, without making a CUDA context."""
     if in_bad_fork():
         return False
     if not hasattr(torch, "accelerator"):  # before torch 2.6
@@ -32,8 +32,10 @@ def has_cuda() -> bool:
 
 @functools.cache
 def _spare_forked_children() -> None:
-    """A child that frees an event, or a tensor that another stream has used, calls the driver and
-    aborts. So from now on, no child collects the garbage that it inherits.
+    """Stops forked children from collecting the garbage that they inherit.
+
+    A child that frees an event, or a tensor that another stream has used, calls the driver and
+    aborts.
     """
     was_enabled: list[bool] = []
 
@@ -51,7 +53,7 @@ def _spare_forked_children() -> None:
 
 
 def empty_pinned(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-    """A block of torch's own, which it does not recycle while a copy from it is in flight."""
+    """Returns pinned memory from torch, which does not recycle it while a copy reads from it."""
     _spare_forked_children()
     return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=True)
 
@@ -82,7 +84,7 @@ class CopyStream:
         return torch.cuda.current_stream(self.device)
 
     def start_copy(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Hold the result until the copy is done.
+        """Starts to copy a tensor to the device. Hold the result until the copy is done.
 
         It belongs to the caller's stream, where it will be used and freed. So torch's allocator
         needs no ``record_stream``, and keeps no separate cache for the side stream.
@@ -94,12 +96,12 @@ class CopyStream:
                 return copy.copy_(tensor, non_blocking=True)
 
     def move(self, value: Any) -> Any:
-        """By the value's own ``to``, on the caller's stream."""
+        """Moves a value to the device with its own ``to``, on the caller's stream."""
         with torch.cuda.device(self.device):
             return value.to(self.device)
 
     def mark(self) -> torch.cuda.Event:
-        """An event that follows the copies started so far."""
+        """Returns an event that follows the copies started so far."""
         with torch.cuda.device(self.device):
             event: torch.cuda.Event = self._stream.record_event()
         return event
@@ -115,7 +117,7 @@ class CopyStream:
                 copy.record_stream(stream)
 
     def capturing(self) -> bool:
-        """Whether this thread is recording a CUDA graph, which any wait would break."""
+        """Returns whether this thread is recording a CUDA graph, which any wait would break."""
         with torch.cuda.device(self.device):
             return torch.cuda.is_current_stream_capturing()
 
@@ -148,7 +150,7 @@ def finish_copies() -> None:
 
 
 def copy_stream(device: torch.device) -> CopyStream:
-    """The one for that CUDA device: torch hands out only 32 streams, and then the same again."""
+    """Returns the device's one copy stream. Torch has only 32 streams, and then reuses them."""
     _spare_forked_children()
     index: int | None = device.index
     index = torch.cuda.current_device() if index is None else index

@@ -136,7 +136,7 @@ def _notes(search: Search, config: LoaderConfig, best: Result) -> list[str]:
 
 
 def _breakdown(search: Search, best: Result) -> dict[str, float]:
-    """The workers' share of the epoch is divided as one batch's cost is."""
+    """Splits the epoch's time into parts, dividing the workers' share as one batch's cost is."""
     batches, cost = search.tested.batches, search.cost
     startup = best.timing.startup / (EPOCHS if best.persistent else 1) if batches else 0
     each = (best.seconds - startup) / (batches or 1)

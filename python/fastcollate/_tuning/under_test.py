@@ -110,7 +110,7 @@ class LoaderUnderTest:
 
     @property
     def shared_files(self) -> list[str]:
-        """The files that the dataset has open and would read wrongly in workers.
+        """Returns the files that the dataset has open and would read wrongly in workers.
 
         A ``worker_init_fn`` may open them again, so with one only a trial of workers can tell.
         """
@@ -120,7 +120,7 @@ class LoaderUnderTest:
     def with_workers(
         self, function: Callable[["LoaderUnderTest"], _Result], seconds: float
     ) -> _Result:
-        """Forked workers inherit everything, so they start from a child. Others get only a copy."""
+        """Runs a trial with workers. Forked ones inherit everything, so a child starts those."""
         if self.forks_workers:
             return self._worker_isolation.run(function, self, seconds)
         with nothing_shared():
@@ -138,7 +138,7 @@ class LoaderUnderTest:
             yield indices if self.rows is None else indices[: self.rows]
 
     def measure(self, seconds: float) -> cost.Cost:
-        """Of a whole batch. A dataset that fails outside a worker is tried in one."""
+        """Measures the cost of a whole batch, in a worker if the dataset fails outside one."""
 
         def here(tested: LoaderUnderTest) -> tuple[cost.Cost, int | None, int, dict[str, int]]:
             measured = cost.measure_here(tested.config, tested.indices(), seconds)
@@ -166,7 +166,7 @@ class LoaderUnderTest:
         )
 
     def seems_to_shard(self) -> bool:
-        """Whether an iterable's workers would share the data out, and not each yield all of it."""
+        """Returns whether an iterable's workers would each yield a share, and not all the data."""
         if self.config.num_workers > 1 and not self.config.uses_threads:
             return True
         with contextlib.suppress(OutOfTimeError):
