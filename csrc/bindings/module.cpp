@@ -17,6 +17,7 @@
 #include "bindings/memory_format.h"
 #include "bindings/numbers.h"
 #include "bindings/rows.h"
+#include "bindings/segments.h"
 #include "bindings/sources.h"
 #include "bindings/storage.h"
 #include "bindings/torch_api.h"
@@ -43,6 +44,7 @@ PYBIND11_MODULE(_core, module, pybind11::mod_gil_not_used()) {
   bind_memory(module);
   bind_images(module);
   bind_rows(module);
+  bind_segments(module);
   bind_sources(module);
   bind_storage(module);
 
