@@ -4,6 +4,7 @@ A library whose behaviour has changed then costs speed, and never a wrong batch.
 side of a check may raise: an error on our side is a bug of ours, and comes through.
 """
 
+import contextlib
 from collections.abc import Callable, Hashable
 from typing import Generic, ParamSpec, TypeVar
 
@@ -37,10 +38,13 @@ class FirstUseCheck(Generic[_Arguments]):
     Args:
         operation: What is checked, in the words that a fallback's reason is to use.
         compare: Returns whether both sides give the same. It must not draw from a global generator.
+        subclasses: Whether it needs ``__torch_function__``, and so cannot be hidden from modes.
     """
 
-    def __init__(self, operation: str, compare: Callable[_Arguments, bool]) -> None:
-        self.operation, self._compare = operation, compare
+    def __init__(
+        self, operation: str, compare: Callable[_Arguments, bool], *, subclasses: bool = False
+    ) -> None:
+        self.operation, self._compare, self._subclasses = operation, compare, subclasses
         self.answers: dict[Hashable, bool] = {}
 
     def passes(
@@ -51,7 +55,7 @@ class FirstUseCheck(Generic[_Arguments]):
             if len(self.answers) >= _MOST_KEYS:
                 self.answers.clear()
             try:
-                with modes.unwatched():
+                with contextlib.nullcontext() if self._subclasses else modes.unwatched():
                     answer = self._compare(*arguments, **options)
             except _LibraryRaised:
                 answer = False

@@ -67,7 +67,7 @@ def test_rules_keep_each_samples_metadata(monai, samples, rule):
 
 
 def test_changed_library_batches_them_itself(monai, samples, monkeypatch):
-    monkeypatch.setattr("fastcollate._integrations.monai._agrees_with_library", lambda: False)
+    monkeypatch.setattr("fastcollate._integrations.monai._CHECK.answers", {None: False})
     assert_same_metadata(stack(samples), monai.list_data_collate(samples))
     assert fastcollate.stats()["fallbacks"] == {"left to monai": 1}
 

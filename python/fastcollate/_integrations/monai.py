@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -22,6 +21,7 @@ from .._compat import modes
 from .._compat.libraries import meta_of, operations_of, spatial_ranks
 from .._errors import CollateError, Declined
 from .._pickling import stored_as
+from .._trust import FirstUseCheck, by_library
 
 
 def _collate_metadata(metas: list[dict[Any, Any]], collate: Callable[[Column], Any]) -> Any:
@@ -39,7 +39,7 @@ class _Adapter(TensorAdapter):
     library = "monai"
 
     def takes(self, column: Column) -> bool:
-        if not (get_track_meta() and _agrees_with_library()):
+        if not (get_track_meta() and _CHECK.passes(None)):
             return False
         return set(map(type, column)) == {type(column[0])} and all(map(meta_of, column))
 
@@ -70,7 +70,6 @@ class _Adapter(TensorAdapter):
 _ADAPTER = _Adapter()
 
 
-@functools.cache
 def _agrees_with_library() -> bool:
     def described(batch: Any) -> str:
         attributes = {name: value for name, value in vars(batch).items() if value is not batch.meta}
@@ -78,15 +77,18 @@ def _agrees_with_library() -> bool:
 
     with modes.unwatched():
         data = torch.zeros(2, 1, 2, device="cpu")
-    try:
-        samples = [
-            MetaTensor(data[0], meta={"name": "a", "only here": 1}, applied_operations=[{"id": 1}]),
-            MetaTensor(data[1], meta={"name": "b"}),
-        ]
-        ours = _ADAPTER.wrap(data, samples, lambda metas: default_collate(list(metas)), True)
-        return described(ours) == described(_ADAPTER.collate_in_library(samples))
-    except (AttributeError, TypeError, ValueError, RuntimeError):
-        return False
+    meta = {"name": "a", "only here": 1}
+    samples = [
+        by_library(MetaTensor, data[0], meta=meta, applied_operations=[{"id": 1}]),
+        by_library(MetaTensor, data[1], meta={"name": "b"}),
+    ]
+    by_library(meta_of, samples[0])  # Another version may lack the private names that we read.
+    by_library(operations_of, samples[0])
+    ours = _ADAPTER.wrap(data, samples, lambda metas: default_collate(list(metas)), True)
+    return described(ours) == described(by_library(collate_meta_tensor, samples))
+
+
+_CHECK = FirstUseCheck("collating MetaTensors", _agrees_with_library, subclasses=True)
 
 
 @stored_as("MonaiCollate")

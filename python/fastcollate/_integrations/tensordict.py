@@ -1,6 +1,5 @@
 """``TensorDict``. A batch is what ``torch.stack`` makes of them."""
 
-import functools
 from typing import Any
 
 import torch
@@ -9,6 +8,7 @@ from tensordict import TensorDict, is_tensor_collection
 from .._batch.columns import Column
 from .._collate.adapters import RecordAdapter
 from .._compat.libraries import tensordict_entries
+from .._trust import FirstUseCheck, by_library
 
 
 def _is_sparse_or_nested(value: object) -> bool:
@@ -19,7 +19,7 @@ class _Adapter(RecordAdapter):
     library = "tensordict"
 
     def entries(self, column: Column, *, ragged: bool = False) -> list[dict[str, Any]] | None:
-        if set(map(type, column)) != {TensorDict} or not _agrees_with_library():
+        if set(map(type, column)) != {TensorDict} or not _CHECK.passes(None):
             return None
         entries = tensordict_entries(column)
         if entries is None or not all(each.keys() == entries[0].keys() for each in entries):
@@ -51,17 +51,17 @@ class _Adapter(RecordAdapter):
 _ADAPTER = _Adapter()
 
 
-@functools.cache
 def _agrees_with_library() -> bool:
-    try:
-        samples = [TensorDict({"x": torch.full((2,), i)}, [2], names=["n"]) for i in (1, 2)]
-        entries = tensordict_entries(samples) or []
-        ours = _ADAPTER.wrap({"x": torch.stack([each["x"] for each in entries])}, samples)
-        theirs = _ADAPTER.collate_in_library(samples)
-        same_header = (repr(ours), ours.names) == (repr(theirs), theirs.names)
-        return same_header and torch.equal(ours["x"], theirs["x"])
-    except (AttributeError, LookupError, TypeError, ValueError, RuntimeError):
+    samples = [by_library(TensorDict, {"x": torch.full((2,), i)}, [2], names=["n"]) for i in (1, 2)]
+    if (entries := tensordict_entries(samples)) is None:
         return False
+    ours = _ADAPTER.wrap({"x": torch.stack([each["x"] for each in entries])}, samples)
+    theirs = by_library(_ADAPTER.collate_in_library, samples)
+    same_header = (repr(ours), ours.names) == (repr(theirs), theirs.names)
+    return same_header and torch.equal(ours["x"], theirs["x"])
+
+
+_CHECK = FirstUseCheck("stacking TensorDicts", _agrees_with_library, subclasses=True)
 
 
 def adapter_for(kind: type) -> RecordAdapter | None:
