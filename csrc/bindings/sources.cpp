@@ -96,6 +96,23 @@ Sizes shapes(const Column& column) {
   return shapes;
 }
 
+// Returns each item's size in that dimension.
+Sizes lengths(const Column& column, size_t dim) {
+  require(dim < column.rank(), "no such dimension");
+  Sizes sizes(static_cast<py::ssize_t>(column.size()));
+  int64_t* out = sizes.mutable_data();
+  column.each([&](const Array& array) { *out++ = array.dims[dim].size; });
+  return sizes;
+}
+
+// Returns the greatest size of any item's first dimension.
+int64_t longest(const Column& column) {
+  require(column.rank() > 0, "no such dimension");
+  int64_t most = 0;
+  column.each([&](const Array& array) { most = std::max(most, array.dims[0].size); });
+  return most;
+}
+
 // Writes the arrays end to end, each contiguous.
 py::object join(const Column& column, const Shape& shape, const DType& to, const Target& target,
                 const Cast& cast, const Order& order) {
@@ -301,6 +318,8 @@ void bind_sources(py::module_& module) {
                              [](const Column& self) { return py::handle(self.dtype().torch); })
       .def_property_readonly("channels_last", &Column::channels_last)
       .def("shapes", &shapes)
+      .def("lengths", &lengths)
+      .def("longest", &longest)
       .def("concat", &concat)
       .def("stack", &stack)
       .def("pad", &pad)
@@ -312,10 +331,6 @@ void bind_sources(py::module_& module) {
   module.def("stack_columns", &stack_columns);
   module.def("read_sources", &Column::read, py::arg(), py::arg("subclasses") = false);
   module.def("select_rows", &select_rows);
-  module.def("gather_rows", [](const py::tuple& arrays, const std::optional<Indices>& parts,
-                               const Indices& indices, const Target& target) {
-    return stack_unchanged(select_rows(arrays, parts, indices), target);
-  });
   module.def("stack_subclasses", [](const py::tuple& items, const Target& target) {
     return stack_unchanged(Column::read(items, true), target);
   });

@@ -295,15 +295,20 @@ def test_hugging_face_row_mapping():
     dataset = pytest.importorskip("datasets").Dataset.from_dict({"x": [5, 6, 7]})
     assert libraries.row_mapping(dataset) is None
     assert libraries.row_mapping(dataset.select([2, 0])).column(0).to_pylist() == [2, 0]
+    names = libraries.HUGGING_FACE_STATE
+    before = [getattr(dataset, name) for name in names]
+    other = dataset.select([2, 0]).add_column("y", [1, 2]).select([1, 0])
+    other.set_format("torch", ["x"], output_all_columns=True, dtype=torch.int8)
+    assert all(getattr(other, name) != value for name, value in zip(names, before, strict=True))
 
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 def test_graph_internals():
     pytest.importorskip("torch_geometric")
-    from fastcollate._integrations.torch_geometric import _agrees_with_library
+    from fastcollate._integrations.torch_geometric import _CHECK
 
-    assert _agrees_with_library()
+    assert _CHECK.passes(None)
 
 
 def test_missing_attribute_names_the_feature():

@@ -1,8 +1,11 @@
 """Datasets and collators, against the libraries themselves."""
 
 import pickle
+import sys
 from functools import partial
 from itertools import product
+from types import FunctionType
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,7 +13,7 @@ import torch
 from torch.utils.data import ConcatDataset, DataLoader, Subset
 
 import fastcollate
-from optimized import assert_equivalent
+from optimized import assert_equivalent, epochs
 from support import Counts, assert_same, fetch, outcome
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
@@ -348,8 +351,11 @@ def test_every_tensor_of_a_batch_can_grow(transformers, tokenizer):
 
 def test_library_that_has_changed_costs_only_speed(transformers, tokenizer, monkeypatch):
     kind = transformers.DataCollatorWithPadding
-    call = kind.__call__
-    monkeypatch.setattr(kind, "__call__", lambda self, rows: dict(call(self, rows)))
+    changed = FunctionType(
+        (lambda self, rows: dict(self.tokenizer.pad(rows, return_tensors="pt"))).__code__,
+        kind.__call__.__globals__,  # So it passes for the library's own code.
+    )
+    monkeypatch.setattr(kind, "__call__", changed)
     counted = Counts()
     assert_equivalent(DataLoader(records(), 8, collate_fn=kind(tokenizer)), native=False)
     assert counted.fallbacks("left to transformers") == 8
@@ -364,3 +370,89 @@ def test_concatenation_has_the_types_of_single_rows(datasets, form):
     )
     for members in ([one, one], [ConcatDataset([one, other]), ConcatDataset([other, one])]):
         assert_equivalent(DataLoader(ConcatDataset(members), 8, shuffle=True), native=False)
+
+
+def doubling(function):
+    def patched(*arguments, **options):
+        return {key: value * 2 for key, value in function(*arguments, **options).items()}
+
+    return patched
+
+
+PATCHES = {
+    "__call__": lambda collator: (type(collator), "__call__"),
+    "torch_call": lambda collator: (type(collator), "torch_call"),
+    "own torch_call": lambda collator: (collator, "torch_call"),
+    "pad": lambda collator: (type(collator.tokenizer), "pad"),
+    "own pad": lambda collator: (collator.tokenizer, "pad"),
+    "helper": lambda collator: (
+        sys.modules[collator.__module__],
+        "pad_without_fast_tokenizer_warning",
+    ),
+}
+
+
+@pytest.mark.parametrize("patch", PATCHES)
+def test_patch_after_the_first_batch_counts_while_it_lasts(transformers, tokenizer, patch):
+    collator = transformers.DataCollatorForLanguageModeling(tokenizer, mlm=False)
+    loader = DataLoader(records(), 8, collate_fn=collator)
+    fast, (owner, name) = assert_equivalent(loader), PATCHES[patch](collator)
+    with mock.patch.object(owner, name, doubling(getattr(owner, name))):
+        assert_same(list(fast), list(loader))
+    counted = Counts()
+    assert_same(list(fast), list(loader))
+    assert counted.fallbacks("left to transformers") == 0
+
+
+def test_masking_and_a_format_that_are_set_later_count(datasets, transformers, tokenizer):
+    collator = transformers.DataCollatorForLanguageModeling(tokenizer, mlm=False)
+    dataset = datasets.Dataset.from_list(records("token_type_ids"))
+    fast = assert_equivalent(loader := DataLoader(dataset, 8, collate_fn=collator))
+    dataset.set_format("torch", ["input_ids"])
+    assert_same(epochs(fast), epochs(loader))
+    collator.mlm = True
+    assert_same(epochs(fast), epochs(loader))
+
+
+def test_model_shifts_each_batch_once_and_nothing_else(transformers, tokenizer):
+    shift = mock.Mock(side_effect=lambda labels: labels.roll(1, 1))
+    model = mock.Mock(prepare_decoder_input_ids_from_labels=shift)
+    collator = transformers.DataCollatorForSeq2Seq(tokenizer, model)
+    batches = list(fastcollate.optimize(DataLoader(records("labels"), 8, collate_fn=collator)))
+    assert shift.call_count == len(batches)
+
+
+def test_bug_in_a_first_use_check_comes_through(transformers, tokenizer, monkeypatch):
+    monkeypatch.setattr("fastcollate._integrations.transformers.same", lambda *_: 1 / 0)
+    loader = DataLoader(records(), 8, collate_fn=transformers.DataCollatorWithPadding(tokenizer))
+    with pytest.raises(ZeroDivisionError):
+        list(fastcollate.optimize(loader))
+
+
+@pytest.mark.parametrize("wrap", [lambda d: d, lambda d: fastcollate.TableDataset(d.data.table)])
+def test_explain_names_the_columns_that_are_not_native(datasets, wrap, capsys):
+    dataset = datasets.Dataset.from_dict({"ids": [[1], [2]], "spans": [[[1, 2]], [[3, 4]]]})
+    fastcollate.optimize(DataLoader(wrap(dataset), 2), explain=True)
+    said = capsys.readouterr().out
+    assert "  native: column 'ids'," in said
+    assert "  not native: column 'spans', because" in said
+
+
+def test_warm_batch_of_tokens_makes_few_calls_in_our_package(datasets, transformers, tokenizer):
+    dataset = datasets.Dataset.from_list(records("attention_mask", "labels"))
+    dataset = datasets.concatenate_datasets([dataset] * 4)
+    collator = transformers.DataCollatorForSeq2Seq(tokenizer)
+    batches = iter(fastcollate.optimize(DataLoader(dataset, 16, True, collate_fn=collator)))
+    next(batches), next(batches)
+    calls, before = [], sys.getprofile()
+
+    def note(frame, event, _):
+        if event == "call" and frame.f_code.co_filename.startswith(fastcollate.__path__[0]):
+            calls.append(frame.f_code.co_name)
+
+    sys.setprofile(note)
+    try:
+        next(batches)
+    finally:
+        sys.setprofile(before)
+    assert 0 < len(calls) <= 30, " ".join(calls)

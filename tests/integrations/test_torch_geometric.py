@@ -1,3 +1,4 @@
+import itertools
 import pickle
 
 import pytest
@@ -227,3 +228,60 @@ def test_batches_and_the_store_share_nothing(pyg):
     first.extra = 1
     assert "extra" not in second
     assert next(iter(loader)).x.all()
+
+
+def doubling_x(function):
+    def patched(*arguments, **options):
+        batch = function(*arguments, **options)
+        batch.x = batch.x * 2
+        return batch
+
+    return patched
+
+
+PATCHES = {
+    "collater": lambda pyg: (pyg.loader.dataloader.Collater, "__call__", doubling_x),
+    "batch": lambda pyg: (pyg.data.Batch, "from_data_list", doubling_x),
+    "shift": lambda pyg: (pyg.data.Data, "__inc__", lambda _: lambda *_, **__: 0),
+}
+
+
+@pytest.mark.parametrize("in_memory", [False, True])
+@pytest.mark.parametrize("patch", PATCHES)
+def test_patch_after_the_first_batch_counts(pyg, patch, in_memory, monkeypatch):
+    listed = graphs(pyg)
+    loader, other = (
+        pyg.loader.DataLoader(stored(pyg, listed) if in_memory else listed, 6) for _ in range(2)
+    )
+    next(iter(fast := fastcollate.optimize(other)))
+    owner, name, change = PATCHES[patch](pyg)
+    monkeypatch.setattr(owner, name, change(getattr(owner, name)))
+    for ours, theirs in zip(fast, loader, strict=True):
+        assert_same_graphs(ours, theirs)
+
+
+STORE_EDITS = {
+    "private": EDITS["store"],
+    "in-place": lambda dataset, _: dataset._data.x.add_(1),
+    "whole": lambda dataset, _: setattr(dataset, "_data", dataset._data.clone().apply(abs)),
+    "public": lambda dataset, _: setattr(dataset.data, "x", dataset._data.x + 1),
+}
+
+
+@pytest.mark.parametrize("batches", [1, 4])
+@pytest.mark.parametrize("edit", STORE_EDITS)
+def test_graphs_that_were_loaded_outlast_a_change_to_the_store(pyg, edit, batches):
+    listed = [graph.apply(torch.neg, "x") for graph in graphs(pyg)]
+    loaders = [pyg.loader.DataLoader(stored(pyg, listed), 6) for _ in range(2)]
+    loaders[0] = fastcollate.optimize(loaders[0])
+    for loader in loaders:
+        list(itertools.islice(loader, batches))
+        STORE_EDITS[edit](loader.dataset, None)
+    for ours, theirs in zip(*loaders, strict=True):
+        assert_same_graphs(ours, theirs)
+
+
+def test_explain_names_the_attribute_that_sends_graphs_one_by_one(pyg, capsys):
+    listed = [graph.update({"tags": {"a": torch.ones(1)}}) for graph in graphs(pyg)]
+    fastcollate.optimize(pyg.loader.DataLoader(stored(pyg, listed), 6), explain=True)
+    assert "one by one, because attribute 'tags' is not a tensor" in capsys.readouterr().out

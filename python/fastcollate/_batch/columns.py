@@ -1,8 +1,8 @@
 """A column is one field of every sample.
 
-It is a list of the values, or a `NativeColumn`: rows that are in a buffer already, or a selection
-from arrays of which nothing has been copied yet. A native column is a sequence of the same values,
-so that any code can read it, and the engine can also copy it with no Python for each row.
+It is a list of the values, or a `NativeColumn` that a reader has made: a `ValueColumn` of Python
+objects, `BufferRows` that are in the batch's memory already, or a `Selection` of rows that have yet
+to be gathered. A native column is a sequence of the samples' values, so that any code can read it.
 """
 
 import abc
@@ -15,8 +15,6 @@ import torch
 from numpy.typing import NDArray
 
 from .. import _core
-from .._compat import modes
-from .._memory import placement
 from .layout import FieldLayout, copy_with_strides
 
 Column = Sequence[Any]
@@ -25,9 +23,11 @@ Array = torch.Tensor | NDArray[Any]
 
 
 class NativeColumn(Sequence[Any]):
+    """A column that the engine may be able to copy with no Python for each row."""
+
     @abc.abstractmethod
     def sources(self) -> _core.Sources | None:
-        """For the engine to copy from. None if it cannot read these values."""
+        """Returns what the engine copies from, or None if it cannot read these values."""
 
     @abc.abstractmethod
     def stacked(self, target: _core.Target) -> torch.Tensor | None:
@@ -37,15 +37,15 @@ class NativeColumn(Sequence[Any]):
         """
 
     def for_user(self) -> Column:
-        """The values for code that may keep them or write to them."""
+        """Returns the values for code that may keep them or write to them."""
         return self
 
     def specimen(self) -> Any:
-        """A value with the type and rank of the first, which may be cheaper to make."""
+        """Returns a value with the type and rank of the first, which may be cheaper to make."""
         return self[0]
 
-    def again(self) -> "NativeColumn":
-        """For another field. The values that it makes are its own."""
+    def for_another_field(self) -> "NativeColumn":
+        """Returns a copy of the column, which makes values of its own."""
         return copy.copy(self)
 
 
@@ -83,7 +83,7 @@ class BufferRows(NativeColumn):
         return len(self.tensor)
 
     def view(self, row: int) -> Array:
-        """Writable: a tensor for a tensor, and otherwise an ndarray."""
+        """Returns a writable row: a tensor for a field of tensors, and otherwise an ndarray."""
         if self.layout.kind is torch.Tensor:
             return self.tensor[row]
         if self._array is None:
@@ -103,51 +103,3 @@ class BufferRows(NativeColumn):
         if self._array is not None and _core.owns(self.tensor):  # which keeps NumPy's view valid
             _core.allow_growth(self.tensor)
         return self.tensor
-
-
-class Selection(NativeColumn):
-    """Value i is ``arrays[parts[i]][indices[i]]``, or without `parts` from the only array.
-
-    With `copies`, the user gets writable copies of the rows, and not views of the arrays.
-    """
-
-    def __init__(
-        self, arrays: tuple[Array, ...], parts: Indices | None, indices: Indices, copies: bool
-    ) -> None:
-        self._copies = copies
-        self._arrays, self._parts, self._indices = arrays, parts, indices
-
-    def __len__(self) -> int:
-        return len(self._indices)
-
-    def __getitem__(self, row: Any) -> Any:
-        array = self._arrays[0 if self._parts is None else self._parts[row]]
-        return array[int(self._indices[row])]
-
-    def __iter__(self) -> Any:
-        return map(self.__getitem__, range(len(self)))  # lets an array's IndexError through
-
-    def _is_plain(self) -> bool:
-        """Whether all the arrays index in one of the two ways that the engine does."""
-        if self._parts is None:
-            return type(self._arrays[0]) in (torch.Tensor, np.ndarray, np.memmap)
-        kinds = set(map(type, self._arrays))
-        return kinds == {torch.Tensor} or kinds <= {np.ndarray, np.memmap}
-
-    def sources(self) -> _core.Sources | None:
-        if not self._is_plain():
-            return None
-        return _core.select_rows(self._arrays, self._parts, self._indices)
-
-    def stacked(self, target: _core.Target) -> torch.Tensor | None:
-        if not self._is_plain():
-            return None
-        return _core.gather_rows(self._arrays, self._parts, self._indices, target)
-
-    def for_user(self) -> Column:
-        copies = self._copies and not modes.torch_is_watching()
-        if not copies or (rows := self.stacked(placement.choose(pin_memory=False))) is None:
-            return self
-        if isinstance(self._arrays[0], torch.Tensor):  # autograd refuses writes to unbind's views
-            return [rows[row] for row in range(len(self))]
-        return list(rows.numpy())

@@ -28,19 +28,20 @@ class BatchSkeleton(NamedTuple):
 
     @classmethod
     def of_fields(cls, fields: Mapping[Any, NativeColumn], rows: int) -> "BatchSkeleton":
-        """For samples that are dicts of those fields."""
-        columns: dict[_tree.Path, NativeColumn] = {(key,): each for key, each in fields.items()}
+        """Returns the skeleton of samples that are dicts of those fields."""
+        paths = zip(fields)  # Each is a tuple of one key.
+        columns: dict[_tree.Path, NativeColumn] = dict(zip(paths, fields.values(), strict=True))
         return cls([dict.fromkeys(fields, IN_COLUMN)], columns, rows)
 
     def beneath(self, path: _tree.Path) -> dict[_tree.Path, NativeColumn]:
-        """The columns at or inside that path, by their paths from there."""
+        """Returns the columns at or inside that path, by their paths from there."""
         if path in self.columns:
             return {(): self.columns[path]}
         depth = len(path)
         return {at[depth:]: column for at, column in self.columns.items() if at[:depth] == path}
 
     def restore(self, part: Column, path: _tree.Path = ()) -> list[Any]:
-        """The real values for `part`, which is what `samples` have at that path."""
+        """Returns the real values for `part`, which is what `samples` have at that path."""
         values = list(part) * (self.rows if len(part) == 1 else 1)
         if not (columns := self.beneath(path)):
             return values

@@ -8,6 +8,7 @@ from .._batch.skeleton import BatchSkeleton
 from .._compat import fetching, modes
 from .._compat.eager import eager
 from .._errors import Declined
+from .._guards import Guards
 from .._memory import fallbacks, placement
 from .stand_in import StandIn, state_of
 
@@ -15,10 +16,15 @@ from .stand_in import StandIn, state_of
 class Replacement(StandIn):
     """Collates natively, and leaves to the original any batch that is unusual.
 
-    It reads the original's settings for each batch.
+    It reads the original's settings for each batch. Whether the original's code is still the
+    library's is decided once, and again when a guard fails.
     """
 
     library: ClassVar[str]
+
+    @staticmethod
+    def check_original(original: Any, guards: Guards) -> None:
+        """Raises `Declined` if the original, as it is now, cannot be replaced for any batch."""
 
     def _natively(self, samples: list[Any] | BatchSkeleton, target: _core.Target) -> Any:
         """Returns the batch, or raises `Declined` without having changed anything."""
@@ -31,12 +37,28 @@ class Replacement(StandIn):
         return collate_with(self, samples, fetching.loader_pins())
 
 
+def obstacle_to(kind: type[Replacement], original: object, guards: Guards) -> str:
+    """Returns why that class cannot replace the original just now, or else an empty string."""
+    try:
+        kind.check_original(original, guards)
+    except Declined as cause:
+        return str(cause)
+    return ""
+
+
 def collate_with(replacement: Replacement, samples: Any, pins: bool) -> Any:
     """Returns the replacement's batch, which it builds in pinned memory if `pins` is true."""
     kind, state = type(replacement), state_of(replacement)
     try:
-        if modes.torch_is_watching():
+        if type(samples) is not BatchSkeleton and modes.torch_is_watching():  # No mode gets one.
             raise Declined(modes.WATCHED)
+        guards, obstacle = state.get("choice", (None, ""))
+        if guards is None or not guards.hold():
+            guards = Guards()
+            obstacle = obstacle_to(kind, state["original"], guards)
+            state["choice"] = guards, obstacle
+        if obstacle:
+            raise Declined(obstacle)
         if type(samples) not in (list, tuple, BatchSkeleton) or not samples:
             raise Declined("not a list of samples")
         target = placement.choose(state.get("pin_memory"), None, pins)
@@ -47,4 +69,5 @@ def collate_with(replacement: Replacement, samples: Any, pins: bool) -> Any:
 
 
 def as_samples(samples: Any) -> Any:
+    """Returns the samples that a skeleton stands for, and anything else as it is."""
     return samples.restore(samples.samples) if type(samples) is BatchSkeleton else samples

@@ -77,30 +77,24 @@ def has_handler(sample: object, path: _tree.Path) -> bool:
     return any(map(collation.registered_handler, around))
 
 
-def _as_collate(collate_fn: object) -> Collate | None:
-    if collate_fn is stack:
-        return PLAIN
-    if collate_fn is pad:
-        return PADDING
-    if isinstance(collate_fn, Replacement):
-        return _KEEPING_PINNED if state_of(collate_fn).get("pin_memory") else _KEEPING
-    if isinstance(collate_fn, Collate):
-        return collate_fn if type(collate_fn).__call__ is Collate.__call__ else None
-    if isinstance(collate_fn, ArrayRule) and type(collate_fn).__call__ is ArrayRule.__call__:
-        return Collate({(): collate_fn})
-    return None
-
-
 def is_ours(collate_fn: object) -> bool:
-    """Whether it is one of our collate functions, unchanged."""
-    return _as_collate(collate_fn) is not None
+    """Returns whether this is one of our collate functions, unchanged."""
+    return request_for(collate_fn, even_if_watched=True) is not None
 
 
-def request_for(collate_fn: object, loader_pins: bool = False) -> BatchRequest | None:
-    """None unless the function is ours and unchanged, and may copy natively just now."""
-    if (collate := _as_collate(collate_fn)) is None:
+def request_for(
+    collate_fn: object, loader_pins: bool = False, *, even_if_watched: bool = False
+) -> BatchRequest | None:
+    """Returns the request, or None unless the function is ours, unchanged, and may copy now."""
+    if not even_if_watched and modes.torch_is_watching():
         return None
-    if modes.torch_is_watching():
-        return None
-    replacement = collate_fn if isinstance(collate_fn, Replacement) else None
-    return BatchRequest(collate, loader_pins, replacement)
+    if collate_fn is stack or collate_fn is pad:
+        return BatchRequest(PLAIN if collate_fn is stack else PADDING, loader_pins)
+    if isinstance(collate_fn, Replacement):
+        pins = state_of(collate_fn).get("pin_memory")
+        return BatchRequest(_KEEPING_PINNED if pins else _KEEPING, loader_pins, collate_fn)
+    if isinstance(collate_fn, Collate) and type(collate_fn).__call__ is Collate.__call__:
+        return BatchRequest(collate_fn, loader_pins)
+    if isinstance(collate_fn, ArrayRule) and type(collate_fn).__call__ is ArrayRule.__call__:
+        return BatchRequest(Collate({(): collate_fn}), loader_pins)
+    return None

@@ -10,7 +10,7 @@ import torch
 
 from .. import _core, _tree
 from .._batch.columns import Column, NativeColumn, ValueColumn
-from .._batch.picked import Picked, TypedColumn
+from .._batch.picked import Selection
 from .._batch.skeleton import IN_COLUMN, BatchSkeleton
 from .._compat import collation
 from .._errors import ArgumentError, CollateError, MissingKeyError, add_context
@@ -46,7 +46,7 @@ class ColumnRule(BaseRule):
         """Whether it does that for arrays of one shape and dtype."""
         return False
 
-    def _stacked_dtype(self, column: TypedColumn) -> torch.dtype | None:
+    def _stacked_dtype(self, column: Selection) -> torch.dtype | None:
         """If all that it does to that column is to stack it, with a cast that needs no check."""
         return None
 
@@ -127,11 +127,11 @@ def _cast_fields(walk: Walk, routes: Routes, default: AnyRule | None) -> dict[An
         return None
     for key in marks:
         column, rule = skeleton.columns.get((key,)), routes.get(key, default)
-        if type(column) is not Picked or not isinstance(rule, ColumnRule):
+        if type(column) is not Selection or not isinstance(rule, ColumnRule):
             return None
         if (dtype := rule._stacked_dtype(column)) is None:
             return None
-        casts.append((key, column.stored(), dtype))
+        casts.append((key, column.stored, dtype))
     batch, row_major = {}, walk.target.with_channels_last(False)
     for key, stored, dtype in casts:
         try:
@@ -258,7 +258,7 @@ class _Router:
         if first is IN_COLUMN:
             values = native = self.walk.native_column(field.trail)
             first = native.specimen()
-        if isinstance(values, TypedColumn) and values.kind.rank:
+        if isinstance(values, Selection) and values.kind.rank:
             return self._copy_or_explain(rule, values, first, field)
         is_array, is_number = _is_array(first), lists.is_number(first)
         if self._needs_values(column, field, kinds) or (

@@ -66,21 +66,21 @@ def has_ended(fetcher: Any) -> bool:
     return bool(getattr(fetcher, "ended", False))
 
 
-def _iterator_pins(fetch: FrameType) -> bool:
+def loader_pins(fetch: FrameType | None = None) -> bool:
+    """Returns whether a loader will pin the batch that the fetcher in that frame is making.
+
+    By default, the frame is that of the code that has called the calling collate function.
+    """
+    if fetch is None and _FETCH is not None:
+        fetch = _frame(1).f_back
+        if fetch is not None and fetch.f_code is WRAPPER_CODE:
+            fetch = fetch.f_back
+    if fetch is None or not (fetch.f_code is _FETCH or fetch.f_code is _FETCH_NEXT):
+        return False
     caller = fetch.f_back
     if caller is None or caller.f_code.co_name not in ("_next_data", "fetch_batch"):
         return False  # such as a worker's loop, whose locals must not be kept alive
     return bool(getattr(caller.f_locals.get("self"), "_pin_memory", False))
-
-
-def loader_pins() -> bool:
-    """For a collate function: whether a loader has called it directly, and will pin its result."""
-    if _FETCH is None or (frame := _frame(1).f_back) is None:
-        return False
-    if frame.f_code is WRAPPER_CODE:
-        frame = frame.f_back
-    code = frame.f_code
-    return (code is _FETCH or code is _FETCH_NEXT) and _iterator_pins(frame)
 
 
 def on_pin_thread() -> bool:
@@ -118,4 +118,4 @@ def receiving_collate_fn(dataset: object) -> tuple[object, bool]:
         outer = outer.dataset if isinstance(outer, Subset) else None
     if outer is not dataset:
         return None, False
-    return getattr(fetcher, "collate_fn", None), _iterator_pins(frame)
+    return getattr(fetcher, "collate_fn", None), loader_pins(frame)

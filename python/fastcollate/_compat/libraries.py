@@ -52,12 +52,11 @@ def is_altered(step: object) -> bool:
     return any(map(vars(step).get, (*names, "make_params", "transform")))
 
 
-def _keeps(kind: type, base: type, *names: str) -> bool:
-    return all(getattr(kind, name, None) is getattr(base, name, False) for name in names)
-
-
-HUGGING_FACE_INDEXING = ("_getitem",)  # the private methods through which a dataset gives rows
-
-
-def pads_like(tokenizer_class: type, base: type) -> bool:
-    return _keeps(tokenizer_class, base, "pad", "_pad", "_get_padding_truncation_strategies")
+# The private methods through which a Hugging Face dataset gives rows, and a tokenizer pads.
+HUGGING_FACE_INDEXING = ("_getitem",)
+TOKENIZER_PADDING = "_pad", "_get_padding_truncation_strategies"
+# The attributes that hold a Hugging Face dataset's table, its order and its format.
+HUGGING_FACE_STATE = (
+    *("_data", "_indices"),
+    *("_format_type", "_format_kwargs", "_format_columns", "_output_all_columns"),
+)

@@ -7,7 +7,8 @@ import numpy as np
 import torch
 
 from .. import _tree
-from .._batch.columns import Indices, NativeColumn, Selection
+from .._batch.columns import Indices, NativeColumn
+from .._batch.picked import select_rows
 from .._batch.skeleton import IN_COLUMN, BatchSkeleton
 from .._collate.field import type_name
 from .._errors import ArgumentError, ArgumentTypeError
@@ -86,9 +87,9 @@ class ArrayDataset(InPlaceDataset):
     def _select_from_disk(self, indices: Indices) -> BatchSkeleton:
         rows, order = np.unique(indices, return_inverse=True)
         columns: dict[_tree.Path, NativeColumn] = {
-            (key,): Selection((array.read(rows),), None, order, copies=True)
+            (key,): select_rows((array.read(rows),), None, order, copies=True)
             if isinstance(array, DiskArray)
-            else Selection((array,), None, indices, copies=True)
+            else select_rows((array,), None, indices, copies=True)
             for key, array in _labelled(self.arrays).items()
         }
         return BatchSkeleton([_each(self.arrays, lambda _: IN_COLUMN)], columns, len(indices))

@@ -9,11 +9,13 @@ import torch
 
 from .. import _core
 from .._batch.columns import Indices, NativeColumn
-from .._batch.picked import Assembled, Form, Picked, ValueType, as_array, rows_of
+from .._batch.picked import Assembled, Form, Selection, ValueType, as_array, rows_of
 from .._batch.skeleton import BatchSkeleton
 from .._collate.field import type_name
 from .._errors import ArgumentError, ArgumentTypeError
 from .._readers import indices as index_tools
+from .._readers.columns import ColumnReader
+from .._readers.protocol import Reader
 from .base import ColumnDataset
 
 if TYPE_CHECKING:
@@ -66,13 +68,16 @@ class TableDataset(ColumnDataset):
             return dataset[index_tools.one(index, len(self))]
         return super()._sample(index)
 
+    def _reader(self) -> Reader:
+        return ColumnReader(self, self._select, self._table.findings)
+
     def _select(self, indices: Indices) -> BatchSkeleton:
         columns = self._table.read(indices)
         if self._fields is not None:
             columns = {
                 field: _matrix(field, source, columns)
                 if isinstance(source, list)
-                else columns[source].again()
+                else columns[source].for_another_field()
                 for field, source in self._fields.items()
             }
         return BatchSkeleton.of_fields(columns, len(indices))
@@ -110,16 +115,16 @@ def _matrix(
 ) -> NativeColumn:
     chosen: list[Any] = [columns[name] for name in names]
     for name, column in zip(names, chosen, strict=True):
-        if type(column) is not Picked or column.kind.rank:
+        if type(column) is not Selection or column.kind.rank:
             raise ArgumentTypeError(
                 f"fields[{field!r}]: a matrix needs a number in each row, but column {name!r} has "
                 f"{type_name(column[0])}"
             )
-    stored = [column.stored() for column in chosen]
+    stored = [column.stored for column in chosen]
     dtype = _promoted(frozenset([column.kind.dtype for column in chosen]))
     form = Form.TENSOR if chosen[0].kind.form is Form.TENSOR else Form.NUMPY
     kind = ValueType(form, dtype, 1, checks_range=True)
     if not _converts(frozenset([each.dtype for each in stored]), dtype):
         matrix = np.stack(list(map(as_array, stored)), 1)
-        return Picked(kind, rows_of(torch.from_numpy(matrix).to(dtype)))
+        return Selection(kind, rows_of(torch.from_numpy(matrix).to(dtype)))
     return Assembled(kind, len(column), lambda target: _core.stack_columns(stored, target, dtype))

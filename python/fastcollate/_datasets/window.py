@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from .. import _core
 from .._batch.columns import Indices, NativeColumn
-from .._batch.picked import Assembled, Picked, ValueType, rows_of
+from .._batch.picked import Assembled, Selection, ValueType, rows_of
 from .._batch.skeleton import BatchSkeleton
 from .._errors import ArgumentError, ArgumentTypeError, MissingKeyError, integer_argument
 from .._ipc import memmap
@@ -117,7 +117,7 @@ class WindowDataset(ColumnDataset):
             start = 0 if series is None or parts is not None else self._starts[series]
             if step and self.edges == "drop":
                 first = steps + (start + (self._first_step + offsets.item(0)))
-                columns[field] = Picked(kind, storage.runs(parts, first, len(offsets), step))
+                columns[field] = Selection(kind, storage.runs(parts, first, len(offsets), step))
                 continue
             # With a row for each offset, and a column for each sample.
             wanted = np.add.outer(offsets + self._first_step, steps)
@@ -128,7 +128,7 @@ class WindowDataset(ColumnDataset):
             columns[field] = _gathered(storage, kind, parts, np.ascontiguousarray((rows + start).T))
             if self.edges == "clamp":
                 mask = ValueType(kind.form, torch.bool, offsets.ndim)
-                columns[f"{field}_mask"] = Picked(mask, rows_of((rows == wanted).T))
+                columns[f"{field}_mask"] = Selection(mask, rows_of((rows == wanted).T))
         return BatchSkeleton.of_fields(columns, len(indices))
 
     def __getstate__(self) -> dict[str, Any]:
@@ -146,7 +146,7 @@ def _gathered(
 ) -> NativeColumn:
     """`rows` has one or several for each sample."""
     if rows.ndim == 1:
-        return Picked(kind._replace(rank=kind.rank - 1), storage.rows(parts, rows))
+        return Selection(kind._replace(rank=kind.rank - 1), storage.rows(parts, rows))
     steps = storage.rows(None if parts is None else parts.repeat(rows.shape[1]), rows.ravel())
     return Assembled(kind, len(rows), lambda target: steps.stack_in_groups(target, len(rows)))
 

@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 from .._collate import adapters
-from .._collate.replacement import Replacement
+from .._collate.replacement import Replacement, obstacle_to
 from .._guards import Guards
 from .._readers.protocol import Reader
 
@@ -40,7 +40,8 @@ def _find_adapter(kind: type) -> adapters.Adapter | None:
 
 def replacement_for(collate_fn: object) -> Replacement | str | None:
     """Returns a native stand-in, or why a function that we know has none, or else None."""
-    return next(_answers("replacement_for", collate_fn), None)
+    found: Replacement | None = next(_answers("replacement_for", collate_fn), None)
+    return None if found is None else obstacle_to(type(found), collate_fn, Guards()) or found
 
 
 def reader_for(dataset: object, guards: Guards) -> Reader | None:

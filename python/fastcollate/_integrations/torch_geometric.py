@@ -2,37 +2,42 @@
 
 import copy
 import functools
-from collections.abc import Collection, Iterator, Mapping
+import itertools
+import operator
+import sys
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch_geometric.data import Batch, Data, Dataset, InMemoryDataset
 from torch_geometric.data.data import BaseData
+from torch_geometric.data.separate import separate
 from torch_geometric.loader.dataloader import Collater
 
 from .. import _core
 from .._batch.columns import Column, Indices, NativeColumn
 from .._batch.comparing import same
 from .._batch.layout import has_row_major_strides
-from .._batch.picked import lengths_of
 from .._batch.skeleton import IN_COLUMN, BatchSkeleton
 from .._collate.adapters import Adapter
 from .._collate.replacement import Replacement, as_samples
+from .._collate.request import BatchRequest
 from .._collate.stand_in import state_of
 from .._compat import graphs as pyg
-from .._compat import modes
 from .._errors import Declined
-from .._guards import Guards
+from .._guards import Guards, defining_module
 from .._memory import fallbacks
 from .._pickling import stored_as
 from .._readers import indices as index_tools
-from .._readers.columns import ColumnReader
-from .._readers.protocol import Reader
+from .._readers.columns import GATHERED
+from .._readers.protocol import Finding, Reader
 from .._readers.resolver import checked
+from .._trust import FirstUseCheck, by_library
 
 _SHIFTED_DTYPES = torch.int32, torch.int64
 _BLANK = Data()
+_DATA_METHODS = "__inc__", "__cat_dim__", "num_nodes", "stores"
 
 
 class _Tensors(NamedTuple):
@@ -43,48 +48,44 @@ class _Tensors(NamedTuple):
     dim: int | None  # to join along. None stacks
     sizes: Indices
 
-    def joined(self, target: _core.Target) -> torch.Tensor | None:
-        sources, dtype = self.sources, self.sources.dtype
-        if self.dim is None:
-            return sources.stack_unless_ragged(target, dtype)
-        try:
-            return sources.concat(target, dtype, self.order, self.dim)
-        except ValueError:  # the other dimensions differ
-            return None
-
 
 class _Joined(NamedTuple):
     """One attribute of the batch, and what ``to_data_list`` needs to take it apart."""
 
-    value: Any
-    slices: Any
-    shifts: Any
-
-
-def _bounds(sizes: Indices) -> Indices:
-    bounds = np.zeros(len(sizes) + 1, np.int64)
-    sizes.cumsum(out=bounds[1:])
-    return bounds
+    value: object
+    slices: object
+    shifts: object
 
 
 def _join(tensors: _Tensors, steps: Indices | None, target: _core.Target) -> _Joined | None:
-    """Each graph's values are shifted by the sum of the `steps` of the graphs before it."""
-    shifts = np.zeros(len(tensors.sizes), np.int64) if steps is None else _bounds(steps[:-1])
-    shifted = steps is not None and bool(shifts[-1])
-    if shifted and tensors.sources.dtype not in _SHIFTED_DTYPES:
+    """Returns the joined attribute, or None if PyG has to join it.
+
+    Each graph's values are shifted by the sum of the `steps` of the graphs before it.
+    """
+    sources, order, dim, sizes = tensors
+    dtype = sources.dtype
+    shifts = _core.segment_bounds(
+        np.zeros(len(sizes) - 1, np.int64) if steps is None else steps[:-1], target
+    )
+    shifted = steps is not None and bool(steps[:-1].sum())
+    if shifted and dtype not in _SHIFTED_DTYPES:
         return None
-    if (value := tensors.joined(target)) is None:
+    if dim is None:
+        value = sources.stack_unless_ragged(target.with_channels_last(False), dtype)
+    else:
+        try:
+            value = sources.concat(target, dtype, order, dim)
+        except ValueError:  # the other dimensions differ
+            return None
+    if value is None:
         return None
-    if shifted:
-        array = value.numpy().swapaxes(tensors.dim or 0, -1)
-        array += shifts.astype(array.dtype, copy=False).repeat(tensors.sizes)
-        _core.allow_growth(value)  # which the NumPy view has forbidden
-    place = _core.copy_array
-    return _Joined(value, place(_bounds(tensors.sizes), target), place(shifts, target))
+    if shifted and steps is not None:
+        _core.shift_segments(value, dim or 0, sizes, steps)
+    return _Joined(value, _core.segment_bounds(sizes, target), shifts)
 
 
 def _counts_nodes(keys: Collection[str]) -> str | None:
-    """The attribute whose size PyG takes as the number of nodes."""
+    """Returns the attribute whose size PyG takes as the number of nodes."""
     named = (key for key in keys if key in pyg.NODE_KEYS)
     return next(named, None) or next((key for key in keys if "node" in key), None)
 
@@ -93,14 +94,25 @@ def _is_index(key: str) -> bool:
     return "index" in key or key == "face"
 
 
-def _batches_like_data(kind: Any) -> bool:
-    methods = "__inc__", "__cat_dim__", "num_nodes", "stores"
-    return all(getattr(kind, name) is getattr(Data, name) for name in methods)
+def _batches_like_data(kind: type) -> bool:
+    return all(getattr(kind, name) is getattr(Data, name) for name in _DATA_METHODS)
+
+
+def _check_library(guards: Guards) -> None:
+    """Raises `Declined` if the code with which PyG batches graphs is patched, or is not as ours."""
+    functions = [
+        guards.attribute(Batch, "from_data_list"),
+        guards.item(vars(sys.modules[Batch.__module__]), "collate"),
+    ]
+    keeps = guards.keeps_methods(Data, Data, "stores_as", *_DATA_METHODS)
+    if not (keeps and all(defining_module(f).startswith("torch_geometric.") for f in functions)):
+        raise Declined("the code with which PyG batches graphs has been patched")
+    _CHECK.require(None)
 
 
 @functools.cache
 def _blank_batch() -> Any:
-    """Making one defines a class each time, which takes as long as the rest of a small batch."""
+    """Returns a ``Batch`` to copy. Making one defines a class, which outlasts a small batch."""
     return pyg.new_batch(Batch, Data)
 
 
@@ -112,13 +124,12 @@ def _assemble(
     follow: Collection[str],
     target: _core.Target,
 ) -> Any:
-    """A list among the attributes is each graph's ``num_nodes``."""
+    """Returns the ``Batch``. A list among the attributes is each graph's ``num_nodes``."""
     batch = copy.copy(_blank_batch()) if kind is Data else pyg.new_batch(Batch, kind)
     store, slices, shifts = batch.stores[0], {}, {}
 
     def assignment(sizes: Indices) -> tuple[torch.Tensor, torch.Tensor]:
-        owners = np.arange(count, dtype=np.int64).repeat(sizes)
-        return _core.copy_array(owners, target), _core.copy_array(_bounds(sizes), target)
+        return _core.segment_numbers(sizes, target), _core.segment_bounds(sizes, target)
 
     for key, joined in attributes.items():
         if isinstance(joined, list):
@@ -126,11 +137,11 @@ def _assemble(
             continue
         store[key], slices[key], shifts[key] = joined
         if key in follow:
-            flat = isinstance(joined.slices, torch.Tensor) and joined.slices.ndim == 1
+            bounds = joined.slices
             store[f"{key}_batch"], store[f"{key}_ptr"] = (
-                assignment(np.diff(joined.slices.numpy()))
-                if flat
-                else pyg.batch_and_ptr(joined.slices)
+                assignment(bounds.diff().numpy())
+                if isinstance(bounds, torch.Tensor) and bounds.ndim == 1
+                else pyg.batch_and_ptr(bounds)
             )
     if nodes is not None:
         store["batch"], store["ptr"] = assignment(nodes)
@@ -156,7 +167,7 @@ def _listed_tensors(graph: Any, key: str, values: list[Any]) -> _Tensors | None:
         return _Tensors(sources, [], None, np.ones(len(values), np.int64))
     if type(dim) is not int or not -rank <= dim < rank:
         return None
-    return _Tensors(sources, list(range(rank)), dim % rank, lengths_of(sources, dim))
+    return _Tensors(sources, list(range(rank)), dim % rank, sources.lengths(dim % rank))
 
 
 def _from_list(
@@ -208,7 +219,7 @@ def _from_list(
 
 
 def _own_steps(graphs: Column, key: str, values: list[Any], found: _Tensors) -> Indices | None:
-    """By each graph's ``__inc__``. None unless that gives an integer."""
+    """Returns what each graph's ``__inc__`` gives, or None unless those are integers."""
     if found.dim is None:
         values = [value.unsqueeze(0) for value in values]
     pairs = zip(graphs, values, strict=True)
@@ -226,11 +237,120 @@ def _is_view(value: object, stored: object, bounds: Any, row: int, dim: int) -> 
     return value.is_set_to(stored.narrow(dim, start, end - start))
 
 
+class _Store:
+    """An ``InMemoryDataset``'s store as it is now, and how each of its attributes is gathered.
+
+    Attributes:
+        obstacle: Why the graphs must be loaded one by one, or else an empty string.
+        gathered: Marks the graphs that PyG would have put in its `cache`, but for us.
+    """
+
+    def __init__(self, dataset: Any) -> None:
+        self.guards = guards = Guards()
+        self.length = dataset.len()
+        self.graph = copy.copy(guards.attribute(dataset, pyg.STORE))
+        record, self._counts = pyg.stored_attributes(dataset)
+        guards.attribute(dataset, "slices")
+        for entries in (record, dataset.slices):
+            guards.contents(entries)
+        guards.item(vars(pyg.storage_of(dataset)), pyg.NODE_COUNTS)
+        self.slices = dict(dataset.slices)
+        self.cache: list[object] | None = None
+        self.gathered = np.zeros(self.length, bool)
+        self._attributes = {key: record[key] for key in self.slices if record.get(key) is not None}
+        self._counted = _counts_nodes(self._attributes) or ""
+        self.obstacle = self._find_obstacle()
+
+    def _find_obstacle(self) -> str:
+        for key, stored in self._attributes.items():
+            if type(stored) is list and set(map(type, stored)) == {str}:
+                continue
+            bounds = self.slices[key]
+            if type(stored) is not torch.Tensor or type(bounds) is not torch.Tensor:
+                return f"attribute {key!r} is not a tensor or a string"
+            if "batch" in key:
+                return f"PyG shifts attribute {key!r} by its own values"
+            self.guards.attribute(stored, "requires_grad")
+            if not _core.layout_of(stored) or not stored.ndim or _may_be_channels_last(stored):
+                return f"attribute {key!r} is not a plain, row-major tensor on the CPU"
+            if bounds.ndim != 1 or bounds.dtype is not torch.int64:
+                return f"attribute {key!r} is not cut along one dimension"
+            if _is_index(key) and stored.dtype not in _SHIFTED_DTYPES:
+                return f"attribute {key!r} is an index of {stored.dtype}"
+        if self._counts is not None:
+            is_counted = set(map(type, self._counts)) == {int}
+        else:  # Without one of these, PyG may add no `batch`.
+            is_counted = type(self._attributes.get(self._counted)) is torch.Tensor and any(
+                key in self._attributes for key in ("x", "pos", "edge_index")
+            )
+        return "" if is_counted else "no attribute tells each graph's number of nodes"
+
+    def fill_cache(self) -> None:
+        """Puts the graphs that were gathered in the cache, as PyG would have done then."""
+        for row in np.flatnonzero(self.gathered).tolist():
+            if self.cache is not None and self.cache[row] is None:
+                graph = self.graph
+                self.cache[row] = separate(type(graph), graph, row, self.slices, decrement=False)
+
+    def has_as_stored(self, graph: object, row: int) -> bool:
+        """Returns whether a graph from the cache is still a mere view of the store."""
+        if type(graph) is not type(self.graph):
+            return False
+        expected = self._attributes | ({} if self._counts is None else {"num_nodes": self._counts})
+        (attributes,) = pyg.attributes_of([graph])
+        return list(attributes) == list(expected) and all(
+            attributes[key] is stored[row]
+            if type(stored) is list
+            else _is_view(attributes[key], stored, self.slices[key], row, -_is_index(key))
+            for key, stored in expected.items()
+        )
+
+    def _tensors(self, key: str, stored: torch.Tensor, rows: Indices) -> _Tensors:
+        order, changed_format = list(range(stored.ndim)), _may_be_channels_last(stored)
+        if dim := order[-1] if _is_index(key) else 0:
+            order[0], order[dim], stored = dim, 0, stored.transpose(0, dim)
+        # A tensor's memory can move, as when it is shared, so no view of it is kept.
+        storage = _core.read_storage((stored,))
+        bounds = _core.read_storage((self.slices[key].numpy(),))
+        if storage is None or bounds is None or changed_format:
+            raise Declined(f"attribute {key!r} has changed in place")
+        sources = storage.lists(bounds, None, rows)
+        return _Tensors(sources, order, dim, sources.lengths(0))
+
+    def batch(
+        self, rows: Indices, follow: Collection[str], exclude: Collection[str], target: _core.Target
+    ) -> object:
+        """Returns the ``Batch`` of the graphs at those rows, or raises `Declined`."""
+        if self.obstacle:
+            raise Declined(self.obstacle)
+        tensors = {
+            key: self._tensors(key, stored, rows)
+            for key, stored in self._attributes.items()
+            if type(stored) is not list
+        }
+        counts = None if self._counts is None else [self._counts[row] for row in rows.tolist()]
+        nodes = tensors[self._counted].sizes if counts is None else np.array(counts, np.int64)
+        attributes: dict[str, _Joined | list[int]] = {}
+        for key, stored in self._attributes.items():
+            if key in exclude or key == "ptr":
+                continue
+            if key not in tensors:
+                each = _core.copy_array(np.arange(len(rows) + 1, dtype=np.int64), target)
+                attributes[key] = _Joined([stored[row] for row in rows.tolist()], each, None)
+            elif joined := _join(tensors[key], nodes if _is_index(key) else None, target):
+                attributes[key] = joined
+            else:
+                raise Declined(f"attribute {key!r} has changed in place")
+        if counts is not None and "num_nodes" not in exclude:
+            attributes["num_nodes"] = counts
+        return _assemble(type(self.graph), attributes, nodes, len(rows), follow, target)
+
+
 class _StoredGraphs(NativeColumn):
     """Graphs that lie end to end in an ``InMemoryDataset``, at `rows` of its store."""
 
-    def __init__(self, dataset: Any, rows: Indices) -> None:
-        self._dataset, self._rows = dataset, rows
+    def __init__(self, dataset: Any, store: _Store, rows: Indices) -> None:
+        self._dataset, self._store, self._rows = dataset, store, rows
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -238,215 +358,186 @@ class _StoredGraphs(NativeColumn):
     def __getitem__(self, row: Any) -> Any:
         return self._dataset.get(int(self._rows[row]))
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[object]:
         return map(self._dataset.get, self._rows.tolist())
 
-    def specimen(self) -> Any:
+    def specimen(self) -> object:
         return _BLANK
 
     def sources(self) -> None:
         return None
 
     def stacked(self, target: _core.Target) -> Any:
-        try:
-            return _batch(self, (), (), target)
-        except Declined:
-            return None
-
-    def cached(self) -> list[Any]:
-        """Returns each row's entry in the dataset's cache of graphs, or nothing without a cache."""
-        cache = pyg.cached_graphs(self._dataset)
-        return [] if cache is None else [cache[row] for row in self._rows.tolist()]
-
-    def are_as_stored(self, cached: list[Any]) -> bool:
-        """Returns whether the graphs among those entries are still mere views of the store."""
-        pairs = zip(self._rows.tolist(), cached, strict=True)
-        return all(graph is None or self._is_as_stored(graph, row) for row, graph in pairs)
-
-    def _is_as_stored(self, graph: Any, row: int) -> bool:
-        if type(graph) is not type(pyg.store_of(self._dataset)):
-            return False
-        (record, counts), slices = pyg.stored_attributes(self._dataset), self._dataset.slices
-        expected = {key: record[key] for key in slices if key in record}
-        if counts is not None:
-            expected["num_nodes"] = counts
-        (attributes,) = pyg.attributes_of([graph])
-        return list(attributes) == list(expected) and all(
-            attributes[key] is stored[row]
-            if type(stored) is list
-            else _is_view(attributes[key], stored, slices[key], row, -1 if _is_index(key) else 0)
-            for key, stored in expected.items()
-        )
-
-    def _tensors(self, key: str, stored: Any, slices: Any) -> _Tensors | None:
-        if type(stored) is not torch.Tensor or type(slices) is not torch.Tensor or "batch" in key:
-            return None
-        rank, bounds = stored.ndim, slices.numpy()
-        if rank == 0 or bounds.ndim != 1 or _may_be_channels_last(stored):
-            return None
-        dim = rank - 1 if _is_index(key) else 0
-        storage = _core.read_storage((stored.transpose(0, dim) if dim else stored,))
-        if storage is None:
-            return None
-        starts = bounds[self._rows]
-        sizes = bounds[1:][self._rows] - starts
-        order = list(range(rank))
-        order[0], order[dim] = dim, 0
-        return _Tensors(storage.runs(None, starts, sizes, 1), order, dim, sizes)
+        return _ADAPTER.collate_natively(self, target)
 
     def batch(self, follow: Collection[str], exclude: Collection[str], target: _core.Target) -> Any:
-        """None if an attribute needs the graphs themselves."""
-        record, counts = pyg.stored_attributes(self._dataset)
-        slices, count = self._dataset.slices, len(self)
-        found: dict[str, _Tensors | list[Any]] = {}
-        for key in slices:
-            if (stored := record.get(key)) is None:
-                continue
-            if type(stored) is list:
-                found[key] = texts = [stored[row] for row in self._rows.tolist()]
-                if set(map(type, texts)) != {str}:
-                    return None
-            elif tensors := self._tensors(key, stored, slices[key]):
-                found[key] = tensors
-            else:
-                return None
-        listed = None if counts is None else [counts[row] for row in self._rows.tolist()]
-        if listed is not None and set(map(type, listed)) == {int}:
-            nodes = np.array(listed, np.int64)
-        elif listed is None and isinstance(
-            counted := found.get(_counts_nodes(found) or ""), _Tensors
-        ):
-            nodes = counted.sizes
-        else:
-            return None
-        if listed is None and found.keys().isdisjoint(("x", "pos", "edge_index")):
-            return None  # PyG may then add no `batch`
-
-        attributes: dict[str, _Joined | list[int]] = {}
-        for key, values in found.items():
-            if key in exclude or key == "ptr":
-                continue
-            if isinstance(values, list):
-                each = _core.copy_array(np.arange(count + 1, dtype=np.int64), target)
-                attributes[key] = _Joined(values, each, None)
-            elif joined := _join(values, nodes if _is_index(key) else None, target):
-                attributes[key] = joined
-            else:
-                return None
-        if listed is not None and "num_nodes" not in exclude:
-            attributes["num_nodes"] = listed
-        return _assemble(
-            type(pyg.store_of(self._dataset)), attributes, nodes, count, follow, target
-        )
+        """Returns the ``Batch`` of the cached graphs where there are any, as PyG does."""
+        store, rows = self._store, self._rows.tolist()
+        if (cache := pyg.graph_cache(self._dataset, store.length)) is not store.cache:
+            store.cache, store.gathered = cache, np.zeros(store.length, bool)
+        cached = list(map(cache.__getitem__, rows))
+        are_cached = list(map(operator.is_not, cached, itertools.repeat(None)))
+        if all(are_cached):
+            return _from_list(cached, follow, exclude, target)  # quicker than to check each
+        try:
+            pairs = itertools.compress(zip(cached, rows, strict=True), are_cached)
+            if any(are_cached) and not all(itertools.starmap(store.has_as_stored, pairs)):
+                raise Declined("the dataset's cache has other graphs than its store")
+            batch = store.batch(self._rows, follow, exclude, target)
+        except Declined as cause:
+            fallbacks.count("graphs loaded one by one", str(cause))
+            return _from_list(list(self), follow, exclude, target)
+        store.gathered[self._rows] = True
+        return batch
 
 
-def _described(batch: Any) -> list[Any]:
+def _described(batch: Any) -> list[object]:
     return [type(batch), batch.to_dict(), *pyg.layout_of(batch.stores[0])]
 
 
-@functools.cache
 def _agrees_with_library() -> bool:
-    def graph(nodes: int, **more: Any) -> Any:
+    def graph(nodes: int, **more: object) -> object:
         edges = torch.arange(2 * nodes).view(2, -1) % nodes
         faces, planes = edges[[0, 1, 0]].int(), torch.ones(2, nodes, dtype=torch.float16).T
         more |= {"face": faces, "pos": planes, "mask": torch.ones(nodes, dtype=torch.bool)}
-        return Data(torch.ones(nodes, 2), edges, y=torch.tensor(nodes), name="g", **more)
+        more |= {"y": torch.tensor(nodes), "name": "g"}
+        return by_library(Data, torch.ones(nodes, 2), edges, **more)
 
     target = _core.Target(1)
-    try:
-        with modes.unwatched():
-            for graphs in ([graph(2), graph(3)], [graph(n, num_nodes=n + 1) for n in (2, 3)]):
-                dataset = InMemoryDataset()
-                dataset.data, dataset.slices = InMemoryDataset.collate(graphs)
-                stored = _StoredGraphs(dataset, np.array([1, 0]))
-                for ours, given in (
-                    (_from_list(graphs, ["x"], [], target), graphs),
-                    (stored.batch(["x"], [], target), list(stored)),
-                ):
-                    if not same(_described(ours), _described(Batch.from_data_list(given, ["x"]))):
-                        return False
-    except Exception:
-        return False
+    for graphs in ([graph(2), graph(3)], [graph(n, num_nodes=n + 1) for n in (2, 3)]):
+        dataset = by_library(InMemoryDataset)
+        dataset.data, dataset.slices = by_library(InMemoryDataset.collate, graphs)
+        by_library(pyg.read_private_names, dataset, Batch)
+        stored = by_library(list, map(dataset.get, (1, 0)))
+        try:
+            listed = _from_list(graphs, ["x"], [], target)
+            gathered = _Store(dataset).batch(np.array([1, 0], np.int64), ["x"], [], target)
+        except Declined:
+            return False
+        for ours, given in ((listed, graphs), (gathered, stored)):
+            theirs = by_library(Batch.from_data_list, given, ["x"])
+            if not same(_described(ours), _described(theirs)):
+                return False
     return True
 
 
-def _batch(graphs: Column, follow: Any, exclude: Any, target: _core.Target) -> Any:
-    follow, exclude = set(follow or ()), set(exclude or ())
-    if not _agrees_with_library():
-        raise Declined("this version batches differently")
+_CHECK = FirstUseCheck("batching graphs", _agrees_with_library)
+
+
+def _batch(
+    graphs: Column, follow: Collection[str], exclude: Collection[str], target: _core.Target
+) -> object:
     if isinstance(graphs, _StoredGraphs):
-        cached = graphs.cached()
-        if cached and all(graph is not None for graph in cached):
-            return _from_list(cached, follow, exclude, target)  # quicker than to check each
-        if cached and not graphs.are_as_stored(cached):
-            cause = "the dataset's cache has other graphs than its store"
-        elif (batch := graphs.batch(follow, exclude, target)) is not None:
-            return batch
-        else:
-            cause = "an attribute is not a tensor or a string"
-        fallbacks.count("graphs loaded one by one", cause)
-        graphs = list(graphs)
+        return graphs.batch(follow, exclude, target)
     return _from_list(graphs, follow, exclude, target)
 
 
 @stored_as("GraphCollater")
 class GraphCollater(Replacement):
+    """Stands in for PyG's ``Collater``."""
+
     library = "torch_geometric"
 
-    def _natively(self, samples: list[Any] | BatchSkeleton, target: _core.Target) -> Any:
+    @staticmethod
+    def check_original(original: object, guards: Guards) -> None:
+        keeps = guards.keeps_methods(Collater, Collater, "__call__")
+        if not keeps or guards.attribute(original, "__class__") is not Collater:
+            raise Declined("Collater.__call__ has been replaced")
+        _check_library(guards)
+
+    def _natively(self, samples: list[Any] | BatchSkeleton, target: _core.Target) -> object:
         graphs = samples.columns.get(()) if isinstance(samples, BatchSkeleton) else None
-        if not isinstance(graphs, _StoredGraphs):
+        if type(graphs) is not _StoredGraphs:
             graphs = as_samples(samples)
             if not isinstance(graphs[0], BaseData):
                 return Collater.__call__(self, graphs)  # which comes back here for the fields
         collater = state_of(self)["original"]
-        return _batch(graphs, collater.follow_batch, collater.exclude_keys, target)
+        follow, exclude = set(collater.follow_batch or ()), set(collater.exclude_keys or ())
+        return _batch(graphs, follow, exclude, target)
 
 
 class _Adapter(Adapter):
     library = "torch_geometric"
+    _guards: Guards | None = None  # under which the library was last found unchanged
 
-    def collate_natively(self, column: Column, target: _core.Target) -> Any:
+    def collate_natively(self, column: Column, target: _core.Target) -> object:
         try:
+            if self._guards is None or not self._guards.hold():
+                _check_library(guards := Guards())
+                self._guards = guards
             return _batch(column, (), (), target)
         except Declined:
             return None
 
-    def collate_in_library(self, column: Column) -> Any:
+    def collate_in_library(self, column: Column) -> object:
         return Batch.from_data_list(list(column))
 
 
+_ADAPTER = _Adapter()
+
+
+class _GraphReader(Reader):
+    """Reads an ``InMemoryDataset``.
+
+    PyG caches each graph that it loads, and a later change to the store does not reach those. We
+    make no graphs, so the cache gets them from the old store once we find that it has changed.
+    """
+
+    def __init__(self, dataset: Any) -> None:
+        self._dataset, self._store = dataset, _Store(dataset)
+
+    def __len__(self) -> int:
+        return len(self._dataset)
+
+    def current_store(self) -> _Store:
+        """Returns the store as it is now."""
+        if not (store := self._store).guards.hold():
+            store.fill_cache()
+            store = self._store = _Store(self._dataset)
+        return store
+
+    def read(self, indices: Indices, request: BatchRequest | None) -> BatchSkeleton:
+        dataset, store = self._dataset, self.current_store()
+        if not isinstance(held := dataset.indices(), range) or held != range(len(held)):
+            indices = checked(index_tools.at(held, indices), store.length)
+        graphs = _StoredGraphs(dataset, store, indices)
+        return BatchSkeleton([IN_COLUMN], {(): graphs}, len(indices))
+
+    def findings(self) -> list[Finding]:
+        if obstacle := self.current_store().obstacle:
+            return [Finding(False, f"its graphs are loaded one by one, because {obstacle}")]
+        return [GATHERED]
+
+
 def adapter_for(kind: type) -> Adapter | None:
-    return _Adapter() if issubclass(kind, BaseData) else None
+    return _ADAPTER if issubclass(kind, BaseData) else None
 
 
-def replacement_for(function: object) -> Replacement | None:
-    return GraphCollater(function) if type(function) is Collater else None  # type: ignore[arg-type]
+def replacement_for(function: Callable[..., object]) -> Replacement | None:
+    return GraphCollater(function) if type(function) is Collater else None
 
 
 def reader_for(dataset: Any, guards: Guards) -> Reader | None:
     if not isinstance(dataset, Dataset):
         return None
     methods = "__getitem__", "__getitems__", "get", "len", "indices"
-    if not guards.keeps_methods(type(dataset), InMemoryDataset, *methods):
+    keeps = guards.keeps_methods(type(dataset), InMemoryDataset, *methods)
+    if not keeps or any(guards.item(vars(dataset), name) for name in methods):
         raise Declined("it loads graphs in its own way")
     if guards.attribute(dataset, "transform") is not None:
         raise Declined(
             "its transform runs for each graph",
             "If the transform draws no random numbers, make it the pre_transform.",
         )
-    store = pyg.store_of(dataset)
-    guards.condition(lambda: pyg.store_of(dataset) is store)
-    guards.attribute(dataset, "slices")
-    if not (isinstance(store, Data) and _batches_like_data(type(store)) and dataset.len() > 1):
+    kind, slices, has_many = type(getattr(dataset, pyg.STORE)), dataset.slices, dataset.len() > 1
+    guards.condition(  # The reader itself follows any other change to the store.
+        lambda: (
+            type(getattr(dataset, pyg.STORE)) is kind
+            and (dataset.slices is slices or (dataset.len() > 1) is has_many)
+        )
+    )
+    if not (guards.keeps_methods(kind, Data, *_DATA_METHODS) and has_many):
         raise Declined(
             "its graphs are heterogeneous or batch in their own way, or there is only one"
         )
-
-    def select(indices: Indices) -> BatchSkeleton:
-        held = dataset.indices()
-        if not isinstance(held, range) or held != range(len(held)):
-            indices = checked(index_tools.at(held, indices), dataset.len())
-        return BatchSkeleton([IN_COLUMN], {(): _StoredGraphs(dataset, indices)}, len(indices))
-
-    return ColumnReader(dataset, select)
+    return _GraphReader(dataset)

@@ -5,67 +5,94 @@ versions. So a batch is taken natively only once a few rows with just its types 
 they do from the installed library.
 """
 
-from collections.abc import Callable, Hashable, Mapping
-from typing import Any, NamedTuple
+import contextlib
+import copy
+import struct
+import types
+from collections.abc import Callable, Hashable, Mapping, MutableMapping
+from typing import Any
 
 import numpy as np
 import torch
 import transformers
 from transformers import BatchEncoding, PreTrainedTokenizerBase
+from transformers.data import data_collator
 
 from .. import _core
-from .._batch.columns import Column, Indices
+from .._batch.columns import Column
 from .._batch.comparing import same
 from .._batch.layout import with_dims_in_order
-from .._batch.picked import Form, TypedColumn, lengths_of, runs_of
+from .._batch.picked import Form, Selection, ValueType, runs_of
 from .._batch.skeleton import BatchSkeleton
 from .._collate.field import type_name
 from .._collate.replacement import Replacement, as_samples
 from .._collate.stand_in import state_of
 from .._compat import libraries
 from .._errors import Declined
+from .._guards import Guards, defining_module
 from .._pickling import stored_as
+from .._trust import FirstUseCheck, by_library
 
-Columns = dict[Any, Column]
+Columns = dict[Hashable, Column]
+Samples = list[Any] | BatchSkeleton
+Encoded = MutableMapping[Hashable, Any]  # a finished batch
+_INTEGERS = {
+    *(torch.int8, torch.int16, torch.int32, torch.int64),
+    *(torch.uint8, torch.uint16, torch.uint32),
+}
+_int64 = struct.Struct("q").pack
 _IGNORED = -100  # the label that a loss skips
 _CONVERSION_ERRORS = (TypeError, ValueError, RuntimeError, OverflowError)
 
 
-class _Tokens(NamedTuple):
-    """A column of vectors of integers."""
+class _Tokens(dict[Hashable, Selection]):
+    """Has each of the batch's `columns` that is vectors of integers, and declines any other.
 
-    sources: _core.Sources
-    lengths: Indices
-    form: Form
+    Attributes:
+        types: The keys and value types of all the columns, on which the library's result depends.
+    """
 
-    def padded(self, target: _core.Target, width: int, value: int, left: bool) -> torch.Tensor:
-        fill = np.int64(value).tobytes()
-        return self.sources.pad(target, torch.int64, (0,), None, (width,), fill, left)
+    def __init__(self, samples: Samples) -> None:
+        self.columns: Columns = {}
+        self.types: list[Hashable] = []
+        marks = samples.samples[0] if isinstance(samples, BatchSkeleton) else None
+        if not (
+            isinstance(samples, BatchSkeleton)
+            and len(samples.samples) == 1
+            and type(marks) is dict
+            and list(samples.columns) == list(zip(marks))
+        ):
+            self._take_apart(as_samples(samples))
+            return
+        for (key,), column in samples.columns.items():
+            if not (isinstance(column, Selection) and column.views is None):
+                self.columns[key] = values = list(column)
+                self.types += key, _value_types(values)
+                continue
+            self.columns[key], kind = column, column.kind
+            self.types += key, kind
+            if kind.rank == 1 and kind.dtype in _INTEGERS and column.stored.longest():
+                self[key] = column
 
-    def joined(self, target: _core.Target) -> torch.Tensor:
-        return self.sources.concat(target, torch.int64, (0,), 0)
+    def _take_apart(self, records: list[object]) -> None:
+        dicts = [each for each in records if isinstance(each, Mapping)]
+        if len(dicts) < len(records) or not all(each.keys() == dicts[0].keys() for each in dicts):
+            raise Declined("the samples are not dicts with the same keys")
+        for key in dicts[0]:
+            self.columns[key] = values = [each[key] for each in dicts]
+            self.types += key, _value_types(values)
 
-
-def _columns(samples: list[Any] | BatchSkeleton) -> Columns:
-    if isinstance(samples, BatchSkeleton) and len(samples.samples) == 1:
-        columns = samples.columns
-        if type(samples.samples[0]) is dict and list(columns) == [(k,) for k in samples.samples[0]]:
-            return {
-                key: column if isinstance(column, TypedColumn) else list(column)
-                for (key,), column in columns.items()
-            }
-    records = as_samples(samples)
-    first = records[0]
-    if not isinstance(first, Mapping) or not all(
-        isinstance(each, Mapping) and each.keys() == first.keys() for each in records
-    ):
-        raise Declined("the samples are not dicts with the same keys")
-    return {key: [record[key] for record in records] for key in first}
+    def __missing__(self, key: Hashable) -> Selection:
+        found = _vectors(self.columns[key]) if key in self.columns else None
+        if found is None or found[0].dtype not in _INTEGERS:
+            raise Declined(f"{key!r} is not a list of integers in each sample")
+        self[key] = column = Selection(ValueType(found[1], torch.int64, 1), found[0])
+        return column
 
 
 def _vectors(column: Column) -> tuple[_core.Sources, Form] | None:
-    """None unless the values are vectors of one type."""
-    if isinstance(column, TypedColumn):
+    """Returns the values and their form, or None unless they are vectors of one type."""
+    if isinstance(column, Selection):
         sources = column.sources() if column.kind.rank == 1 else None
         return None if sources is None else (sources, column.kind.form)
     values = list(column)
@@ -81,23 +108,11 @@ def _vectors(column: Column) -> tuple[_core.Sources, Form] | None:
     return None
 
 
-def _tokens(columns: Columns, key: str) -> _Tokens:
-    found = _vectors(columns[key]) if key in columns else None
-    if found is None or not _is_integer(found[0].dtype):
-        raise Declined(f"{key!r} is not a list of integers in each sample")
-    sources, form = found
-    return _Tokens(sources, lengths_of(sources), form)
-
-
-def _is_integer(dtype: torch.dtype) -> bool:
-    return not (dtype.is_floating_point or dtype.is_complex or dtype in (torch.bool, torch.uint64))
-
-
 def _python_numbers(key: Hashable, column: Column, target: _core.Target) -> torch.Tensor:
-    """``torch.tensor`` of the values, once they are Python numbers or lists of those."""
+    """Returns ``torch.tensor`` of the values, once they are Python numbers or lists of those."""
     sources, _ = _vectors(column) or (None, None)
     if sources is not None and sources.shapes().all():
-        dtype = torch.int64 if _is_integer(sources.dtype) else sources.dtype
+        dtype = torch.int64 if sources.dtype in _INTEGERS else sources.dtype
         dtype = torch.get_default_dtype() if dtype.is_floating_point else dtype
         known = dtype.is_floating_point or dtype in (torch.int64, torch.bool)
         if known and (batch := sources.stack_unless_ragged(target, dtype)) is not None:
@@ -120,7 +135,7 @@ def _are_default_floats(kinds: set[type]) -> bool:
 
 
 def _tensor(
-    key: Hashable, values: list[Any], target: _core.Target, dtype: torch.dtype | None = None
+    key: Hashable, values: list[object], target: _core.Target, dtype: torch.dtype | None = None
 ) -> torch.Tensor:
     try:
         return _core.copy_array(torch.tensor(values, dtype=dtype, device="cpu"), target)
@@ -129,7 +144,7 @@ def _tensor(
 
 
 def _width(longest: int, collator: Any, key: str) -> int:
-    """That of the padded batch."""
+    """Returns the width of the padded batch."""
     padding, most = getattr(collator, "padding", True), getattr(collator, "max_length", None)
     if padding == "max_length" and most is not None and most >= longest:
         longest = most
@@ -139,95 +154,87 @@ def _width(longest: int, collator: Any, key: str) -> int:
     return int(-(-longest // multiple) * multiple)
 
 
-def _is_left(tokenizer: Any) -> bool:
-    if tokenizer.padding_side not in ("left", "right"):
-        raise Declined("padding_side")
-    return bool(tokenizer.padding_side == "left")
-
-
-def _pad(collator: Any, columns: Columns, target: _core.Target) -> Any:
-    """What the tokenizer's ``pad`` gives."""
+def _pad(collator: Any, tokens: _Tokens, target: _core.Target, without: str | None = None) -> Any:
+    """Returns what the tokenizer's ``pad`` gives for all the columns but that one."""
     tokenizer = collator.tokenizer
-    names, pad_id, left = tokenizer.model_input_names, tokenizer.pad_token_id, _is_left(tokenizer)
+    names, pad_id = tokenizer.model_input_names, tokenizer.pad_token_id
     if names[0] != "input_ids" or pad_id is None or pad_id < 0:
         raise Declined("the tokenizer has no pad token, or pads other inputs")
-    ids = _tokens(columns, "input_ids")
-    width = _width(int(ids.lengths.max()), collator, "input_ids")
-    fills = {"token_type_ids": tokenizer.pad_token_type_id, "special_tokens_mask": 1}
+    if (side := tokenizer.padding_side) not in ("left", "right"):
+        raise Declined("padding_side")
+    ids, left = tokens["input_ids"], side == "left"
+    form, lengths = ids.kind.form, ids.stored.lengths(0)
+    box = (_width(ids.stored.longest(), collator, "input_ids"),)
+    fills = {"input_ids": pad_id, "special_tokens_mask": 1}
+    if "token_type_ids" in tokens.columns:
+        fills["token_type_ids"] = tokenizer.pad_token_type_id
     if "attention_mask" in names:
         fills["attention_mask"] = 0
-    batch = {}
-    for key, column in columns.items():
-        if key == "input_ids":
-            batch[key] = ids.padded(target, width, pad_id, left)
-        elif key in fills:
-            tokens = _tokens(columns, key)
-            if tokens.form is not ids.form or tokens.lengths.tobytes() != ids.lengths.tobytes():
+    batch: dict[Any, torch.Tensor] = {}
+    for key, column in tokens.columns.items():
+        if key == without:
+            continue
+        if key in fills:
+            each, fill = tokens[key], _int64(fills[key])
+            if each.kind.form is not form or each.stored.lengths(0).tobytes() != lengths.tobytes():
                 raise Declined(f"{key!r} differs from 'input_ids' in length or type")
-            batch[key] = tokens.padded(target, width, fills[key], left)
-        elif ids.form is Form.PYTHON and isinstance(_first(column), np.ndarray):
+            batch[key] = each.stored.pad(target, torch.int64, (0,), None, box, fill, left)
+        elif form is Form.PYTHON and isinstance(_first(column), np.ndarray):
             raise Declined(f"{key!r} differs from 'input_ids' in type")
-        elif ids.form is Form.PYTHON and isinstance(_first(column), torch.Tensor):
+        elif form is Form.PYTHON and isinstance(_first(column), torch.Tensor):
             batch[key] = _tensor(key, list(column), target)  # only arrays of ids make lists of it
         else:
             batch[key] = _python_numbers(key, column, target)
     if "attention_mask" in fills and "attention_mask" not in batch:
-        ones = _core.read_storage((np.broadcast_to(np.int64(1), width),))
-        assert ones is not None
-        real = ids._replace(sources=ones.runs(None, np.zeros_like(ids.lengths), ids.lengths, 1))
-        batch["attention_mask"] = real.padded(target, width, 0, left)
+        real = runs_of(np.broadcast_to(np.int64(1), lengths.sum()), lengths)
+        batch["attention_mask"] = real.pad(target, torch.int64, (0,), None, box, _int64(0), left)
     return BatchEncoding(batch)
 
 
 def _first(column: Column) -> Any:
-    return column.specimen() if isinstance(column, TypedColumn) else column[0]
+    return column.specimen() if isinstance(column, Selection) else column[0]
 
 
-def _without_labels(columns: Columns) -> tuple[str | None, Columns]:
-    name = next((key for key in ("label", "labels") if key in columns), None)
-    return name, {key: column for key, column in columns.items() if key != name}
-
-
-def _with_padding(collator: Any, columns: Columns, target: _core.Target) -> Any:
-    batch = _pad(collator, columns, target)
+def _with_padding(collator: object, tokens: _Tokens, target: _core.Target) -> Encoded:
+    batch: Encoded = _pad(collator, tokens, target)
     for name in ("label", "label_ids"):
         if name in batch:
             batch["labels"] = batch.pop(name)
     return batch
 
 
-def _for_seq2seq(collator: Any, columns: Columns, target: _core.Target) -> Any:
-    name, inputs = _without_labels(columns)
-    if "labels" in inputs:
+def _for_seq2seq(collator: Any, tokens: _Tokens, target: _core.Target) -> Encoded:
+    name = "label" if "label" in tokens.columns else "labels"
+    if name == "label" and "labels" in tokens.columns:
         raise Declined("both 'label' and 'labels'")
-    batch = _pad(collator, inputs, target)
-    if name is None:
+    batch: Encoded = _pad(collator, tokens, target, name)
+    if name not in tokens.columns:
         batch["labels"] = None
         return batch
-    labels = _tokens(columns, name)
-    width, left = _width(int(labels.lengths.max()), collator, name), _is_left(collator.tokenizer)
-    batch["labels"] = labels.padded(target, width, collator.label_pad_token_id, left)
+    labels, left = tokens[name].stored, collator.tokenizer.padding_side == "left"
+    box, fill = (_width(labels.longest(), collator, name),), _int64(collator.label_pad_token_id)
+    batch["labels"] = labels.pad(target, torch.int64, (0,), None, box, fill, left)
     if shift := getattr(collator.model, "prepare_decoder_input_ids_from_labels", None):
         batch["decoder_input_ids"] = shift(labels=batch["labels"])
     return batch
 
 
-def _for_token_classification(collator: Any, columns: Columns, target: _core.Target) -> Any:
-    name, inputs = _without_labels(columns)
-    batch = _pad(collator, inputs, target)
-    if name is not None:
-        labels, width = _tokens(columns, name), batch["input_ids"].shape[1]
-        if labels.lengths.max() > width:
+def _for_token_classification(collator: Any, tokens: _Tokens, target: _core.Target) -> Encoded:
+    name = "label" if "label" in tokens.columns else "labels"
+    batch: Encoded = _pad(collator, tokens, target, name)
+    if name in tokens.columns:
+        labels, box = tokens[name].stored, batch["input_ids"].shape[1:]
+        if labels.longest() > box[0]:
             raise Declined("more labels than tokens")
-        left = _is_left(collator.tokenizer)
-        batch[name] = labels.padded(target, width, collator.label_pad_token_id, left)
+        fill, left = _int64(collator.label_pad_token_id), collator.tokenizer.padding_side == "left"
+        batch[name] = labels.pad(target, torch.int64, (0,), None, box, fill, left)
     return batch
 
 
-def _for_language_modeling(collator: Any, columns: Columns, target: _core.Target) -> Any:
-    if collator.mlm or "offset_mapping" in columns:
-        raise Declined("masking")
-    batch = _pad(collator, columns, target)
+def _for_language_modeling(collator: Any, tokens: _Tokens, target: _core.Target) -> Encoded:
+    if "offset_mapping" in tokens.columns:
+        raise Declined("the samples have an offset_mapping")
+    batch: Encoded = _pad(collator, tokens, target)
     batch.pop("special_tokens_mask", None)
     batch["labels"] = labels = _core.copy_array(batch["input_ids"], target)
     array = labels.numpy()
@@ -236,37 +243,36 @@ def _for_language_modeling(collator: Any, columns: Columns, target: _core.Target
     return batch
 
 
-def _with_flattening(collator: Any, columns: Columns, target: _core.Target) -> Any:
-    ids = _tokens(columns, "input_ids")
-    labels = _tokens(columns, "labels") if "labels" in columns else ids
-    lengths, ends = ids.lengths, ids.lengths.cumsum()
-    if not (lengths.all() and labels.lengths.all()):
+def _with_flattening(collator: Any, tokens: _Tokens, target: _core.Target) -> Encoded:
+    ids = tokens["input_ids"].stored
+    labels = tokens["labels"].stored if "labels" in tokens.columns else ids
+    lengths, label_lengths = ids.lengths(0), labels.lengths(0)
+    if np.count_nonzero(lengths) + np.count_nonzero(label_lengths) < 2 * len(lengths):
         raise Declined("an empty sample")
-    batch: dict[str, Any] = {"input_ids": ids.joined(target), "labels": labels.joined(target)}
-    batch["labels"].numpy()[labels.lengths.cumsum() - labels.lengths] = collator.separator_id
-    _core.allow_growth(batch["labels"])  # which the NumPy view has forbidden
-    longest = int(lengths.max())
+    batch: Encoded = {
+        "input_ids": ids.concat(target, torch.int64, (0,), 0),
+        "labels": labels.concat(target, torch.int64, (0,), 0),
+    }
+    _core.mark_segments(batch["labels"], label_lengths, collator.separator_id)
     if collator.return_position_ids:
         first = getattr(collator, "position_ids_start", 0)
-        positions = _core.read_storage((np.arange(first, first + longest, dtype=np.int64),))
-        assert positions is not None
-        each = positions.runs(None, np.zeros_like(lengths), lengths, 1)
-        batch["position_ids"] = ids._replace(sources=each).joined(target)
+        batch["position_ids"] = _core.segment_positions(lengths, first, target)
     if getattr(collator, "return_seq_idx", False):
         numbers = np.arange(len(lengths), dtype=np.int32).repeat(lengths)
         batch["seq_idx"] = _core.copy_array(numbers, target)
     for tensor in batch.values():
         tensor.unsqueeze_(0)
     if getattr(collator, "return_flash_attn_kwargs", False):
-        bounds = np.zeros(len(ends) + 1, np.int32)
-        bounds[1:] = ends
-        batch |= {f"cu_seq_lens_{side}": _core.copy_array(bounds, target) for side in "qk"}
-        batch |= {f"max_length_{side}": longest for side in "qk"}
+        bounds = np.zeros(len(lengths) + 1, np.int32)
+        bounds[1:] = lengths.cumsum()
+        batch.update({f"cu_seq_lens_{side}": _core.copy_array(bounds, target) for side in "qk"})
+        batch.update({f"max_length_{side}": ids.longest() for side in "qk"})
     return batch
 
 
-def _by_default(_: Any, columns: Columns, target: _core.Target) -> Any:
-    batch = {}
+def _by_default(_: object, tokens: _Tokens, target: _core.Target) -> Encoded:
+    batch: Encoded = {}
+    columns = tokens.columns
     if "label" in columns:
         labels = list(columns["label"])
         if isinstance(labels[0], torch.Tensor) and not labels[0].ndim:
@@ -278,8 +284,7 @@ def _by_default(_: Any, columns: Columns, target: _core.Target) -> Any:
         whole = isinstance(labels[0], (int, np.integer))
         batch["labels"] = _tensor("label", labels, target, torch.int64 if whole else torch.float32)
     elif "label_ids" in columns:
-        tokens = _tokens(columns, "label_ids")
-        listed = tokens.form is not Form.TENSOR
+        listed = tokens["label_ids"].kind.form is not Form.TENSOR
         ids = _python_numbers if listed else _stacked
         batch["labels"] = ids("label_ids", columns["label_ids"], target)
     for key, column in columns.items():
@@ -295,7 +300,7 @@ def _stacked(key: Hashable, column: Column, target: _core.Target) -> torch.Tenso
     first = _first(column)
     if first.ndim > 3:  # the library passes no `out`, so a worker's batch is no different
         target = target.with_channels_last(isinstance(first, torch.Tensor))
-    if isinstance(column, TypedColumn):
+    if isinstance(column, Selection):
         batch = column.stacked(target)
     else:
         alike = set(map(type, column)) in ({torch.Tensor}, {np.ndarray})
@@ -322,7 +327,7 @@ def _numpy_order(key: Hashable, arrays: Column) -> list[int]:
     return sorted(range(len(steps)), key=steps.__getitem__, reverse=True)
 
 
-_Native = Callable[[Any, Columns, _core.Target], Any]
+_Native = Callable[[object, _Tokens, _core.Target], Encoded]
 _BY_NAME: dict[str, _Native] = {
     "default_data_collator": _by_default,
     "DefaultDataCollator": _by_default,
@@ -333,35 +338,66 @@ _BY_NAME: dict[str, _Native] = {
     "DataCollatorWithFlattening": _with_flattening,
 }
 _NATIVE = {getattr(transformers, name, None): native for name, native in _BY_NAME.items()}
+# The functions of the library's module that its collators call.
+_HELPERS = (
+    "default_data_collator",
+    "torch_default_data_collator",
+    "pad_without_fast_tokenizer_warning",
+)
 
 
-def _native_for(collator: Any) -> _Native | None:
-    is_function = collator is transformers.default_data_collator
-    return _NATIVE.get(collator if is_function else type(collator))
+def _native_for(collator: object) -> _Native | None:
+    return _NATIVE.get(collator if isinstance(collator, types.FunctionType) else type(collator))
+
+
+def _keeps_methods(owner: object, base: type, guards: Guards, *names: str) -> bool:
+    """Returns whether neither the object nor its class has replaced one of those methods."""
+    guards.attribute(owner, "__class__")
+    keeps = guards.keeps_methods(type(owner), base, *names)
+    return keeps and not any(guards.item(vars(owner), name) for name in names)
 
 
 @stored_as("TransformersCollator")
 class Collator(Replacement):
+    """Stands in for one of the collators of `_BY_NAME`."""
+
     library = "transformers"
 
-    def __init__(self, original: Callable[..., Any]) -> None:
+    def __init__(self, original: Callable[..., object]) -> None:
         super().__init__(original)
-        state_of(self)["checked"] = {}
+        check = FirstUseCheck("collating these value types", _agrees_with_library)
+        state_of(self).update(check=check, native=_native_for(original))
 
-    def _natively(self, samples: list[Any] | BatchSkeleton, target: _core.Target) -> Any:
-        state = state_of(self)
-        collator, checked, columns = state["original"], state["checked"], _columns(samples)
-        native = _native_for(collator)
-        if native is None or getattr(collator, "return_tensors", "pt") != "pt":
-            raise Declined("return_tensors")
-        batch = native(collator, columns, target)
-        # The batch's dtypes tell what the lists held.
-        dtypes = [getattr(value, "dtype", None) for value in batch.values()]
-        types = (*columns, *map(_value_types, columns.values()), *dtypes)
-        if types not in checked:
-            checked[types] = _agrees_with_library(collator, native, columns)
-        if not checked[types]:
-            raise Declined(f"this version differs from ours on {_described(columns)}")
+    @staticmethod
+    def check_original(original: object, guards: Guards) -> None:
+        helpers = [guards.item(vars(data_collator), name) for name in _HELPERS]
+        if any(each and defining_module(each) != data_collator.__name__ for each in helpers):
+            raise Declined("a function of transformers has been patched")
+        if isinstance(original, types.FunctionType):
+            return
+        keeps = _keeps_methods(original, type(original), guards, "__call__", "torch_call")
+        if not keeps or _native_for(original) is None:
+            raise Declined("one of its methods has been replaced")
+        if guards.attribute(original, "mlm"):
+            raise Declined("masking draws random numbers")
+        if guards.attribute(original, "return_tensors", "pt") != "pt":
+            raise Declined("it does not return tensors")
+        tokenizer, base = guards.attribute(original, "tokenizer"), PreTrainedTokenizerBase
+        methods = "pad", *libraries.TOKENIZER_PADDING
+        if tokenizer is not None and not (
+            isinstance(tokenizer, base) and _keeps_methods(tokenizer, base, guards, *methods)
+        ):
+            raise Declined("its tokenizer has its own way to pad")
+
+    def _natively(self, samples: Samples, target: _core.Target) -> Encoded:
+        state, tokens = state_of(self), _Tokens(samples)
+        collator, native, check = state["original"], state["native"], state["check"]
+        batch: Encoded = native(collator, tokens, target)
+        for value in getattr(batch, "data", batch).values():  # These tell what the lists held.
+            tokens.types.append(getattr(value, "dtype", None))
+        key = tuple(tokens.types)
+        if not (check.answers.get(key) or check.passes(key, collator, native, tokens.columns)):
+            raise Declined(f"this version differs from ours on {_described(tokens.columns)}")
         return batch
 
 
@@ -369,10 +405,8 @@ def _value_type(value: object) -> tuple[object, ...]:
     return type(value), getattr(value, "dtype", None), getattr(value, "ndim", None)
 
 
-def _value_types(column: Column) -> Hashable:
+def _value_types(column: list[object]) -> Hashable:
     """Returns the type of the first value, by which the library often goes, and those of all."""
-    if isinstance(column, TypedColumn):
-        return column.kind
     first = column[0]
     # Longer arrays are taken only if they all have one dtype and rank.
     type_of = _value_type if getattr(first, "ndim", None) == 0 else type
@@ -395,7 +429,7 @@ def _agrees_with_library(collator: Any, native: _Native, columns: Columns) -> bo
     """
     rows = {0, min(1, len(next(iter(columns.values()))) - 1)}
     for column in columns.values():
-        if not isinstance(column, TypedColumn):
+        if not isinstance(column, Selection):
             rows.update({_value_type(value): row for row, value in enumerate(column)}.values())
     real = [{key: column[row] for key, column in columns.items()} for row in sorted(rows)]
     ragged = [
@@ -403,30 +437,20 @@ def _agrees_with_library(collator: Any, native: _Native, columns: Columns) -> bo
         for number, sample in enumerate([*real, real[0]])
     ]
 
-    def agrees(samples: list[dict[Any, Any]]) -> bool | None:
-        try:
-            ours = native(collator, _columns(samples), _core.Target(1))
-        except Exception:  # we decline them, or the user's model refuses labels that we have cut
-            return None
-        try:
-            return same(ours, collator(samples))
-        except Exception:
-            return False
-
-    results = {agrees(real), agrees(ragged)}
-    if results == {None}:  # these rows tell nothing, as when their lists are empty
+    if hasattr(getattr(collator, "model", None), "prepare_decoder_input_ids_from_labels"):
+        collator = copy.copy(collator)  # The user's model must see nothing but the real batches.
+        collator.model = types.SimpleNamespace(
+            prepare_decoder_input_ids_from_labels=lambda labels: labels + 1
+        )
+    answers = []
+    for samples in (real, ragged):
+        with contextlib.suppress(Declined):
+            ours = native(collator, _Tokens(samples), _core.Target(1))
+            answers.append(same(ours, by_library(collator, samples)))
+    if not answers:  # These rows tell nothing, as when their lists are empty.
         raise Declined("the first batch of its value types could not be checked")
-    return False not in results
+    return all(answers)
 
 
-def replacement_for(collator: Any) -> Replacement | str | None:
-    if _native_for(collator) is None:
-        return None
-    if getattr(collator, "mlm", False):
-        return "masking draws random numbers"
-    tokenizer = getattr(collator, "tokenizer", None)
-    if tokenizer is not None and not libraries.pads_like(type(tokenizer), PreTrainedTokenizerBase):
-        return "its tokenizer has its own way to pad"
-    if getattr(collator, "return_tensors", "pt") != "pt":
-        return "it does not return tensors"
-    return Collator(collator)
+def replacement_for(collator: Callable[..., object]) -> Replacement | None:
+    return None if _native_for(collator) is None else Collator(collator)

@@ -8,6 +8,7 @@ import threading
 from collections.abc import Iterator
 
 import torch
+from torch.utils.data import get_worker_info
 
 from .. import _core
 from .._compat import tensors
@@ -59,13 +60,15 @@ def _allocate_in_torch_shared_memory(shape: list[int], dtype: torch.dtype) -> to
 def choose(
     pin_memory: bool | None = None, threads: int | None = None, loader_pins: bool = False
 ) -> _core.Target:
-    """Where this process puts a batch now, and with how many threads.
+    """Returns where this process puts a batch now, and with how many threads.
 
     A copy from pinned memory is really asynchronous, so a loop that is right for a pageable batch
     may be wrong for a pinned one. Hence None pins only what the loader would pin anyway: here if
     `loader_pins`, and for a worker's batch if it arrives on the loader's pin thread.
     """
-    share = settings.share()
+    share = settings.last_share
+    if share is None or share.worker is not get_worker_info():
+        share = settings.share()
     threads = threads or share.threads
     if share.worker is not None:  # which never touches an accelerator
         allocate = None if can_use_slabs() else _allocate_in_torch_shared_memory

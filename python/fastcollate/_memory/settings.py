@@ -24,7 +24,7 @@ class Share(NamedTuple):
     worker: object  # the WorkerInfo that this was worked out for, or None
 
 
-_share: Share | None = None
+last_share: Share | None = None  # what `share` has last worked out
 on_worker_start: list[Callable[[], None]] = []  # called before a worker's first batch is placed
 
 
@@ -58,10 +58,10 @@ def configure(
 
 
 def share() -> Share:
-    """This process's share of the budgets, with the pools held to it."""
-    global _share
+    """Returns this process's share of the budgets, and holds the pools to it."""
+    global last_share
     worker = get_worker_info()
-    if (known := _share) is not None and known.worker is worker:
+    if (known := last_share) is not None and known.worker is worker:
         return known
     for prepare in on_worker_start if worker else ():
         prepare()
@@ -78,13 +78,13 @@ def share() -> Share:
     # A loader's workers have consecutive seeds, so the first names the loader. 0 is this process.
     group = ((worker.seed - worker.id) % 2**63) + 1 if worker else 0
     _core.set_memory_limit(limit, group, workers)
-    _share = known = Share(max(1, threads), limit, worker)
+    last_share = known = Share(max(1, threads), limit, worker)
     return known
 
 
 def _forget() -> None:
-    global _share
-    _share = None
+    global last_share
+    last_share = None
 
 
 if hasattr(os, "register_at_fork"):

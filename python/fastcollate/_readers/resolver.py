@@ -10,6 +10,7 @@ from typing import Any, cast
 import numpy as np
 from torch.utils.data import ConcatDataset, Subset
 
+from .. import _core
 from .._batch.columns import Indices
 from .._batch.row_threads import RowThreadPool
 from .._errors import Declined
@@ -59,7 +60,8 @@ def unwrap_subsets(
 
 def checked(indices: object, length: int) -> Indices:
     """Returns the indices as an array, counted from the start. Raises unless all are in range."""
-    if (numbers := index_tools.integers(indices, length)) is None:
+    numbers = _core.read_indices(indices, length)
+    if numbers is None and (numbers := index_tools.integers(indices, length)) is None:
         raise Declined("the indices are not plain integers")
     return numbers
 

@@ -8,11 +8,13 @@ import numpy as np
 import pyarrow as pa
 
 from .._batch.columns import Indices, NativeColumn
-from .._batch.picked import Form
+from .._batch.picked import Form, Selection
 from .._errors import ArgumentError
 from .._pickling import stored_as
+from .._readers.columns import column_findings
+from .._readers.protocol import Finding
 from . import columns, locations
-from .columns import Picker
+from .columns import NumberPicker, Picker
 
 ColumnForm = Form | type[PurePath]  # a column of paths is stored as bytes, and has their class here
 
@@ -21,7 +23,10 @@ class Table(Protocol):
     def __len__(self) -> int: ...
 
     def read(self, indices: Indices) -> dict[Hashable, NativeColumn]:
-        """Those rows of each column. The indices are in range, and nobody changes them."""
+        """Returns those rows of each column. The indices are in range, and nobody changes them."""
+
+    def findings(self) -> list[Finding]:
+        """Returns which columns `read` reads natively, and which it does not."""
 
 
 class ChunkedRows:
@@ -43,10 +48,13 @@ class ChunkedRows:
         if len(self._batches) > 1:
             parts = self.starts.searchsorted(rows, "right") - 1
             rows = rows - self.starts[parts]
-        found = {}
+        found: dict[Hashable, NativeColumn] = {}
         for name, pick in pickers.items():
             try:
-                found[name] = pick(parts, rows)
+                if type(pick) is NumberPicker:  # This saves a call for each column.
+                    found[name] = Selection(pick.kind, pick.select(parts, rows))
+                else:
+                    found[name] = pick(parts, rows)
             except (IndexError, UnicodeDecodeError) as error:
                 fault = "its offsets do not fit its buffer: " * isinstance(error, IndexError)
                 raise ArgumentError(f"column {name!r} is damaged: {fault}{error}") from None
@@ -60,6 +68,7 @@ class ArrowTable:
     def __init__(self, table: Any, forms: dict[Hashable, ColumnForm]) -> None:
         self._table, self._forms = table, forms
         self._rows = ChunkedRows(table)
+        self._causes: dict[Hashable, str] = {}  # why a column is not read natively
         self._pickers = {
             name: self._picker(name, self._rows.chunks(position), form)
             for position, (name, form) in enumerate(forms.items() if table.num_rows else ())
@@ -74,9 +83,15 @@ class ArrowTable:
                     "with fields=[...]. A dot names one member of a struct, as in 'box.width'."
                 )
         if not isinstance(form, Form):
+            self._causes[name] = "Python makes a path for each row"
             return columns.path_picker(name, chunks, form)
-        native = columns.native_picker(chunks, columns.stored_type(form))
-        return native or columns.row_picker(name, chunks, form)
+        if native := columns.native_picker(chunks, columns.stored_type(form)):
+            return native
+        self._causes[name] = f"Python converts each row of {chunks[0].type}"
+        return columns.row_picker(name, chunks, form)
+
+    def findings(self) -> list[Finding]:
+        return column_findings(self._forms, self._causes)
 
     def __len__(self) -> int:
         return int(self._table.num_rows)

@@ -1,6 +1,8 @@
 """Picks values from one Arrow column, through views of its buffers."""
 
 import contextlib
+import dataclasses
+import functools
 import os
 from collections.abc import Callable, Hashable, Sequence
 from pathlib import PurePath
@@ -14,7 +16,7 @@ from pyarrow import types
 
 from .. import _core
 from .._batch.columns import Indices, NativeColumn, ValueColumn
-from .._batch.picked import Form, Picked, ValueType, as_array, rows_of
+from .._batch.picked import Form, Selection, ValueType, as_array, rows_of
 from .._errors import ArgumentError
 from .decoding import expand_runs
 
@@ -24,8 +26,19 @@ Picker = Callable[[Indices | None, Indices], NativeColumn]
 Typing = Callable[[torch.dtype, int], ValueType]  # from the stored dtype and the values' rank
 
 
+@dataclasses.dataclass(frozen=True, slots=True)
+class NumberPicker:
+    """The picker of a column whose numbers the engine selects with no help."""
+
+    kind: ValueType
+    select: Callable[[Indices | None, Indices], _core.Sources]
+
+    def __call__(self, parts: Indices | None, rows: Indices) -> Selection:
+        return Selection(self.kind, self.select(parts, rows))
+
+
 def stored_type(form: Form) -> Typing:
-    """Values keep their dtype, as far as their form has it."""
+    """Returns the typing under which values keep their dtype, as far as their form has it."""
 
     def typing(dtype: torch.dtype, rank: int) -> ValueType:
         if form is Form.PYTHON and dtype not in (torch.bool, torch.uint64):
@@ -44,7 +57,7 @@ def is_number(kind: Any) -> bool:
 
 
 def _view(buffer: Any, dtype: Any, start: int, count: int) -> NDArray[Any]:
-    """NumPy refuses one that does not fit the buffer."""
+    """Returns a view of an Arrow buffer. NumPy refuses one that does not fit it."""
     size = np.dtype(dtype).itemsize
     return np.frombuffer(buffer or b"", dtype, count, start * size if count else 0)
 
@@ -55,7 +68,7 @@ def _numpy_dtype(kind: Any) -> str:
 
 
 def _numbers(array: Any) -> NDArray[Any] | None:
-    """A row for each value, if those are numbers or fixed-size lists of them, and none is null."""
+    """Returns a row for each number or fixed-size list of them, or None for nulls and all else."""
     kind = array.type
     if array.null_count:
         return None
@@ -119,7 +132,7 @@ def _floats_with_nulls(chunks: Chunks, typing: Typing) -> Picker:
     def pick(parts: Indices | None, rows: Indices) -> NativeColumn:
         values = as_array(storage.rows(parts, rows))
         values[~valid(parts, rows)] = np.nan
-        return Picked(kind, rows_of(values))
+        return Selection(kind, rows_of(values))
 
     return pick
 
@@ -156,7 +169,7 @@ def _decoded(chunks: Chunks, typing: Typing) -> Picker | None:
 
 
 def native_picker(chunks: Chunks, typing: Typing) -> Picker | None:
-    """None for a column that needs Python for each row. A null float becomes NaN."""
+    """Returns the picker, or None if the column needs Python for each row. A null float is NaN."""
     kind = chunks[0].type
     if types.is_string(kind) or types.is_large_string(kind):
         return _strings(chunks)
@@ -166,7 +179,7 @@ def native_picker(chunks: Chunks, typing: Typing) -> Picker | None:
         return _decoded(chunks, typing)
     if types.is_boolean(kind):
         bits, flags = _bits(chunks, 1), typing(torch.bool, 0)
-        return lambda parts, rows: Picked(flags, rows_of(bits(parts, rows)))
+        return lambda parts, rows: Selection(flags, rows_of(bits(parts, rows)))
 
     ragged = is_list(kind)
     found = [_numbers(chunk.values if ragged else chunk) for chunk in chunks]
@@ -174,10 +187,8 @@ def native_picker(chunks: Chunks, typing: Typing) -> Picker | None:
     if len(arrays) < len(found):
         return None
     storage, values = _storage(arrays), typing(_dtype(arrays[0]), arrays[0].ndim - 1 + ragged)
-    if not ragged:
-        return lambda parts, rows: Picked(values, storage.rows(parts, rows))
-    offsets = _offsets(chunks)
-    return lambda parts, rows: Picked(values, storage.lists(offsets, parts, rows))
+    select = functools.partial(storage.lists, _offsets(chunks)) if ragged else storage.rows
+    return NumberPicker(values, select)
 
 
 def _leaf_type(kind: Any) -> Any:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from ... import _core
 from ..._batch.columns import Column
-from ..._batch.picked import TypedColumn
+from ..._batch.picked import Selection
 from ..._compat import modes
 from ..._errors import ArgumentError, ArgumentTypeError, MismatchError, RangeError, integer_argument
 from ..field import Field
@@ -251,7 +251,7 @@ _PLAIN = Pad()
 
 
 def _are_empty_lists(column: Column) -> bool:
-    if isinstance(column, TypedColumn) and not (column.holds_lists and column.sources() is None):
+    if isinstance(column, Selection) and not (column.holds_lists and column.sources() is None):
         return False
     kinds = list, tuple
     return type(column[0]) in kinds and all(type(item) in kinds and not item for item in column)

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from ... import _core
 from ..._batch.columns import Column, NativeColumn
-from ..._batch.picked import TypedColumn
+from ..._batch.picked import Selection
 from ..._compat import modes
 from ..._errors import MismatchError, RangeError
 from .. import arrays, lists
@@ -87,7 +87,7 @@ class Reading:
         listed: torch.dtype | None = None
         self._sources: _core.Sources | None = None
         if type(column) not in (list, tuple):
-            if isinstance(column, TypedColumn):
+            if isinstance(column, Selection):
                 self._sources, listed = self._read_typed(column, dtype, computes)
             else:
                 self._sources = self._read_native(dtype)
@@ -133,7 +133,7 @@ class Reading:
         return sources
 
     def _read_typed(
-        self, column: TypedColumn, dtype: torch.dtype | None, computes: bool
+        self, column: Selection, dtype: torch.dtype | None, computes: bool
     ) -> tuple[_core.Sources | None, torch.dtype | None]:
         """Also the dtype that the values would get. Nothing where they must be made to be sure."""
         sources = None if modes.torch_is_watching() else column.sources()
@@ -144,16 +144,20 @@ class Reading:
             return None, None  # the arithmetic has the precision of its source
         if column.holds_lists and own.is_floating_point:
             own = torch.get_default_dtype()
+        if dtype is None and column.are_numbers and not _core.converts(stored, torch.float32):
+            return None, None  # Torch takes numbers only once they have been made arrays.
         if dtype is None or dtype is stored:
             return sources, own
         overflows, are_arrays = _may_overflow(stored, dtype), not column.are_numbers
         if overflows and are_arrays and column.kind.checks_range:
             self._check_range(column, dtype)
+        if are_arrays and stored is own:  # Torch makes any cast that the engine lacks.
+            return sources, own
         if _core.converts(stored, dtype) and (are_arrays or not overflows):
             return sources, own
         return None, None
 
-    def _check_range(self, column: TypedColumn, dtype: torch.dtype) -> None:
+    def _check_range(self, column: Selection, dtype: torch.dtype) -> None:
         if dtype.is_floating_point or dtype.is_complex or dtype is torch.bool:
             return
         for row, value in column.extremes():

@@ -8,7 +8,7 @@ import torch
 
 from ..._batch.columns import Column
 from ..._batch.layout import with_dims_in_order
-from ..._batch.picked import TypedColumn
+from ..._batch.picked import Selection
 from ..._errors import ArgumentError
 from ..field import Field
 from .conversion import FIRST_DIM, ConvertingRule, Numbers
@@ -72,10 +72,10 @@ class Stack(ConvertingRule):
     def _stacks_equal_shapes(self) -> bool:
         return self._is_plain_stack
 
-    def _stacked_dtype(self, column: TypedColumn) -> torch.dtype | None:
+    def _stacked_dtype(self, column: Selection) -> torch.dtype | None:
         if self.permute or self.memory_format or self._normalizes or column.are_numbers:
             return None
-        stored, dtype = column.stored().dtype, self.dtype or column.kind.dtype
+        stored, dtype = column.stored.dtype, self.dtype or column.kind.dtype
         return dtype if stored is column.kind.dtype and casts_safely(stored, dtype) else None
 
     def _apply(self, column: Column, field: Field) -> torch.Tensor:
