@@ -133,11 +133,12 @@ class Selection(NativeColumn):
         return [(int(ends.searchsorted(at, "right")), numbers[at].item()) for at in places]
 
     def stacked(self, target: _core.Target) -> torch.Tensor | None:
-        if self.holds_lists:  # which `stack` transposes
+        form, dtype, rank, _, keeps_format = self.kind
+        if rank and form is Form.PYTHON:  # `stack` transposes lists.
             return None
-        if self.kind.rank > 3 and not self.kind.keeps_format:
+        if rank > 3 and not keeps_format:
             target = target.with_channels_last(False)
-        return self.stored.stack_unless_ragged(target, self.kind.dtype)
+        return self.stored.stack_unless_ragged(target, dtype)
 
     def _is_even(self) -> bool:
         return len(self.stored.shapes()) == 1

@@ -10,7 +10,7 @@ import torch
 
 from .. import _core, _tree
 from .._batch.columns import Column, NativeColumn, ValueColumn
-from .._batch.picked import Selection
+from .._batch.picked import Assembled, Selection
 from .._batch.skeleton import IN_COLUMN, BatchSkeleton
 from .._compat import collation
 from .._errors import ArgumentError, CollateError, MissingKeyError, add_context
@@ -47,11 +47,11 @@ class ColumnRule(BaseRule):
         return False
 
     def _stacked_dtype(self, column: Selection) -> torch.dtype | None:
-        """If all that it does to that column is to stack it, with a cast that needs no check."""
+        """Returns the batch's dtype if the rule only stacks the column, with a safe cast."""
         return None
 
     def _apply(self, column: Column, field: Field) -> Any:
-        """A tensor, or a named tuple that has one as `data`."""
+        """Returns a tensor, or a named tuple that has one as `data`."""
         raise NotImplementedError
 
 
@@ -79,7 +79,7 @@ def make_routes(fields: Mapping[Any, AnyRule]) -> Routes:
 
 
 def rule_at(sample: object, path: _tree.Path, routes: Routes) -> AnyRule | None:
-    """The rule that the routes name for the value at that path, or for a container around it."""
+    """Returns the rule that the routes name for the value at that path, or for its container."""
     with contextlib.suppress(CollateError):  # collating the samples will raise it
         for key in path:
             if not isinstance(routes, dict) or not routes:
@@ -97,6 +97,10 @@ def collate(
     drop_none: bool = False,
     narrows: bool = False,
 ) -> Any:
+    if type(samples) is BatchSkeleton and not collation.anything_registered():
+        batch = _stack_selections(samples, target, routes, default)
+        if batch is not None:
+            return batch
     walk = Walk(target, narrows)
     if type(samples) is BatchSkeleton and samples.columns:  # so none of them is None
         walk.skeleton, column = samples, as_column(samples.samples)
@@ -111,36 +115,45 @@ def collate(
                 return None
     if routes == {} and default is None:
         return walk.collate(column)
-    if (batch := _cast_fields(walk, routes, default)) is not None:
-        return batch
     return _Router(walk, default).collate(column, routes)
 
 
-def _cast_fields(walk: Walk, routes: Routes, default: AnyRule | None) -> dict[Any, Any] | None:
-    """A short cut for a dict of columns whose rules only cast: routing would outlast the copies."""
-    skeleton = walk.skeleton
-    if skeleton is None or type(routes) is not dict or walk.has_handler or not walk.native:
+def _stack_selections(
+    skeleton: BatchSkeleton, target: _core.Target, routes: Routes, default: AnyRule | None
+) -> object:
+    """Returns the batch of a flat dict or tuple of selections whose rules at most cast, or None.
+
+    This is a short cut. For such columns, walking and routing would outlast the copies.
+    """
+    marks, columns = skeleton.samples[0], skeleton.columns
+    is_dict = type(marks) is dict
+    if not (is_dict or type(marks) is tuple) or not 0 < len(marks) == len(columns):
         return None
-    marks = skeleton.samples[0]
-    casts: list[tuple[Any, _core.Sources, torch.dtype]] = []
-    if type(marks) is not dict or not routes.keys() <= marks.keys():
+    if type(routes) is not dict or (routes and not (is_dict and routes.keys() <= marks.keys())):
         return None
-    for key in marks:
-        column, rule = skeleton.columns.get((key,)), routes.get(key, default)
-        if type(column) is not Selection or not isinstance(rule, ColumnRule):
+    casts = []
+    for key in marks if is_dict else range(len(marks)):
+        column, rule, dtype = columns.get((key,)), routes.get(key, default), None
+        if type(column) is not Selection and (rule is not None or type(column) is not Assembled):
             return None
-        if (dtype := rule._stacked_dtype(column)) is None:
+        if rule is not None and not (
+            isinstance(rule, ColumnRule) and (dtype := rule._stacked_dtype(column))
+        ):
             return None
-        casts.append((key, column.stored, dtype))
-    batch, row_major = {}, walk.target.with_channels_last(False)
-    for key, stored, dtype in casts:
+        casts.append((key, column, dtype))
+    batch = {}
+    for key, column, dtype in casts:
         try:
-            batch[key] = stored.stack_unless_ragged(row_major, dtype)
+            if dtype is None:
+                batch[key] = stacked = column.stacked(target)
+            else:
+                row_major = target.with_channels_last(False) if column.kind.rank > 3 else target
+                batch[key] = stacked = column.stored.stack_unless_ragged(row_major, dtype)
         except MemoryError:
-            raise Field(walk.target).child(marks, key).out_of_memory(len(stored)) from None
-        if batch[key] is None:
+            raise Field(target).child(marks, key).out_of_memory(len(column)) from None
+        if stacked is None:
             return None
-    return batch
+    return batch if is_dict else list(batch.values())
 
 
 def _is_array(item: object) -> bool:
@@ -311,7 +324,7 @@ class _Router:
 
 
 def _match(container: object, routes: dict[Any, Routes], field: Field) -> dict[Any, Routes]:
-    """The routes by the container's own keys. A position may be negative, or a field's name."""
+    """Returns the routes by the container's own keys. A position may be negative, or a name."""
     keys = _tree.keys(container)
     aliases: dict[Any, int] = {}
     names: Sequence[str] = getattr(container, "_fields", ()) if isinstance(container, tuple) else ()
