@@ -269,6 +269,18 @@ py::object stack_columns(const std::vector<const Column*>& columns, const Target
   return output.tensor;
 }
 
+// Returns the matrix of the same rows of each storage, all of which hold single numbers.
+py::object stack_stored_columns(const std::vector<const Storage*>& storages, py::handle result,
+                                const Parts& parts, const Indices& rows, const Target& target) {
+  std::deque<Column> picked;
+  std::vector<const Column*> columns;
+  for (const Storage* storage : storages) {
+    require(storage != nullptr, "expected storages");
+    columns.push_back(&picked.emplace_back(storage->rows(parts, rows)));
+  }
+  return stack_columns(columns, target, result);
+}
+
 // The items, which are UTF-8 bytes.
 py::list strings(const Column& column) {
   require(column.rank() == 1 && column.dtype().size == 1, "expected bytes");
@@ -329,6 +341,7 @@ void bind_sources(py::module_& module) {
       .def("strings", &strings);
   module.def("merge_sources", &Column::merge);
   module.def("stack_columns", &stack_columns);
+  module.def("stack_stored_columns", &stack_stored_columns);
   module.def("read_sources", &Column::read, py::arg(), py::arg("subclasses") = false);
   module.def("select_rows", &select_rows);
   module.def("stack_subclasses", [](const py::tuple& items, const Target& target) {

@@ -145,6 +145,14 @@ def read_storage(arrays: tuple[object, ...], /) -> Storage | None: ...
 def stack_columns(
     columns: Sequence[Sources], target: Target, dtype: torch.dtype, /
 ) -> torch.Tensor: ...
+def stack_stored_columns(
+    storages: Sequence[Storage],
+    dtype: torch.dtype,
+    parts: _Indices | None,
+    rows: _Indices,
+    target: Target,
+    /,
+) -> torch.Tensor: ...
 def bind_torch(
     describe: Callable[[torch.Tensor], object],
     has_room: Callable[[int], bool],

@@ -1,17 +1,12 @@
 """`TableDataset`."""
 
-import functools
 from collections.abc import Hashable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
 
-from .. import _core
-from .._batch.columns import Indices, NativeColumn
-from .._batch.picked import Assembled, Form, Selection, ValueType, as_array, rows_of
+from .._batch.columns import Indices
 from .._batch.skeleton import BatchSkeleton
-from .._collate.field import type_name
 from .._errors import ArgumentError, ArgumentTypeError
 from .._readers import indices as index_tools
 from .._readers.columns import ColumnReader
@@ -20,8 +15,7 @@ from .base import ColumnDataset
 
 if TYPE_CHECKING:
     from .._tables.arrow import Table
-
-Fields = dict[Hashable, Hashable | list[Hashable]]
+    from .._tables.fields import Fields
 
 
 class TableDataset(ColumnDataset):
@@ -72,18 +66,10 @@ class TableDataset(ColumnDataset):
         return ColumnReader(self, self._select, self._table.findings)
 
     def _select(self, indices: Indices) -> BatchSkeleton:
-        columns = self._table.read(indices)
-        if self._fields is not None:
-            columns = {
-                field: _matrix(field, source, columns)
-                if isinstance(source, list)
-                else columns[source].for_another_field()
-                for field, source in self._fields.items()
-            }
-        return BatchSkeleton.of_fields(columns, len(indices))
+        return BatchSkeleton.of_fields(self._table.read(indices, self._fields), len(indices))
 
 
-def _fields_argument(fields: Any) -> Fields:
+def _fields_argument(fields: Any) -> "Fields":
     if isinstance(fields, str) or not isinstance(fields, Iterable):
         raise ArgumentTypeError(f"fields: expected a list of columns or a dict, got {fields!r}")
     if not isinstance(fields, Mapping):
@@ -95,36 +81,3 @@ def _fields_argument(fields: Any) -> Fields:
     if not checked or [] in checked.values():
         raise ArgumentError(f"fields: expected at least one column for each, got {fields!r}")
     return checked
-
-
-@functools.cache
-def _promoted(dtypes: frozenset[torch.dtype]) -> torch.dtype:
-    """As NumPy promotes them, since torch would round large integers to float32."""
-    names = (str(dtype).removeprefix("torch.") for dtype in dtypes)
-    promoted: torch.dtype = getattr(torch, np.result_type(*names).name)
-    return promoted
-
-
-@functools.cache
-def _converts(stored: frozenset[torch.dtype], dtype: torch.dtype) -> bool:
-    return all(each is dtype or _core.converts(each, dtype) for each in stored)
-
-
-def _matrix(
-    field: Hashable, names: list[Hashable], columns: dict[Hashable, NativeColumn]
-) -> NativeColumn:
-    chosen: list[Any] = [columns[name] for name in names]
-    for name, column in zip(names, chosen, strict=True):
-        if type(column) is not Selection or column.kind.rank:
-            raise ArgumentTypeError(
-                f"fields[{field!r}]: a matrix needs a number in each row, but column {name!r} has "
-                f"{type_name(column[0])}"
-            )
-    stored = [column.stored for column in chosen]
-    dtype = _promoted(frozenset([column.kind.dtype for column in chosen]))
-    form = Form.TENSOR if chosen[0].kind.form is Form.TENSOR else Form.NUMPY
-    kind = ValueType(form, dtype, 1, checks_range=True)
-    if not _converts(frozenset([each.dtype for each in stored]), dtype):
-        matrix = np.stack(list(map(as_array, stored)), 1)
-        return Selection(kind, rows_of(torch.from_numpy(matrix).to(dtype)))
-    return Assembled(kind, len(column), lambda target: _core.stack_columns(stored, target, dtype))

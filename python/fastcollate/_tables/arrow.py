@@ -15,6 +15,7 @@ from .._readers.columns import column_findings
 from .._readers.protocol import Finding
 from . import columns, locations
 from .columns import NumberPicker, Picker
+from .fields import Fields, matrix_picker
 
 ColumnForm = Form | type[PurePath]  # a column of paths is stored as bytes, and has their class here
 
@@ -22,8 +23,8 @@ ColumnForm = Form | type[PurePath]  # a column of paths is stored as bytes, and 
 class Table(Protocol):
     def __len__(self) -> int: ...
 
-    def read(self, indices: Indices) -> dict[Hashable, NativeColumn]:
-        """Returns those rows of each column. The indices are in range, and nobody changes them."""
+    def read(self, indices: Indices, fields: Fields | None) -> dict[Hashable, NativeColumn]:
+        """Returns those rows of each field, or of each column. The indices are in range."""
 
     def findings(self) -> list[Finding]:
         """Returns which columns `read` reads natively, and which it does not."""
@@ -73,6 +74,7 @@ class ArrowTable:
             name: self._picker(name, self._rows.chunks(position), form)
             for position, (name, form) in enumerate(forms.items() if table.num_rows else ())
         }
+        self._choice: tuple[Fields | None, dict[Hashable, Picker]] = None, self._pickers
 
     def _picker(self, name: Hashable, chunks: list[Any], form: ColumnForm) -> Picker:
         for start, chunk in zip(self._rows.starts.tolist(), chunks, strict=False):
@@ -96,8 +98,17 @@ class ArrowTable:
     def __len__(self) -> int:
         return int(self._table.num_rows)
 
-    def read(self, indices: Indices) -> dict[Hashable, NativeColumn]:
-        return self._rows.read(self._pickers, indices)
+    def read(self, indices: Indices, fields: Fields | None) -> dict[Hashable, NativeColumn]:
+        chosen_for, pickers = self._choice
+        if fields is not chosen_for:
+            pickers = {
+                field: matrix_picker(field, source, self._pickers)
+                if isinstance(source, list)
+                else self._pickers[source]
+                for field, source in (fields or {name: name for name in self._pickers}).items()
+            }
+            self._choice = fields, pickers
+        return self._rows.read(pickers, indices)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ArrowTable, (locations.Located(self._table), self._forms)

@@ -31,6 +31,7 @@ class NumberPicker:
     """The picker of a column whose numbers the engine selects with no help."""
 
     kind: ValueType
+    storage: _core.Storage
     select: Callable[[Indices | None, Indices], _core.Sources]
 
     def __call__(self, parts: Indices | None, rows: Indices) -> Selection:
@@ -188,7 +189,7 @@ def native_picker(chunks: Chunks, typing: Typing) -> Picker | None:
         return None
     storage, values = _storage(arrays), typing(_dtype(arrays[0]), arrays[0].ndim - 1 + ragged)
     select = functools.partial(storage.lists, _offsets(chunks)) if ragged else storage.rows
-    return NumberPicker(values, select)
+    return NumberPicker(values, storage, select)
 
 
 def _leaf_type(kind: Any) -> Any:

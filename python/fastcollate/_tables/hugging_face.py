@@ -28,6 +28,7 @@ from .._trust import FirstUseCheck, by_library
 from . import columns
 from .arrow import ChunkedRows
 from .columns import Picker
+from .fields import Fields, fields_of
 from .names import positions_of
 
 _FORMS = {None: Form.PYTHON, "numpy": Form.NUMPY, "torch": Form.TENSOR}
@@ -209,8 +210,9 @@ class HuggingFaceTable:
             choice = self._choice = HuggingFaceReader(self.dataset, self._wanted, guards), guards
         return choice[0]
 
-    def read(self, indices: Indices) -> dict[Hashable, NativeColumn]:
-        return {name: column for (name,), column in self._reader().read(indices).columns.items()}
+    def read(self, indices: Indices, fields: Fields | None) -> dict[Hashable, NativeColumn]:
+        found = {name: column for (name,), column in self._reader().read(indices).columns.items()}
+        return found if fields is None else fields_of(found, fields)
 
     def findings(self) -> list[Finding]:
         return self._reader().findings()
