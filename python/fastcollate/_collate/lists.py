@@ -14,7 +14,7 @@ from .._batch.columns import Column
 from .._errors import MismatchError, RangeError, UnsupportedError
 from .field import Field, type_name
 
-Array = np.ndarray[Any, Any]
+NumberArray = np.ndarray[Any, Any]
 _NUMBERS = (int, float, np.bool_, np.integer, np.floating)
 _DEEPEST = 16
 
@@ -82,16 +82,16 @@ class Uneven(NamedTuple):
 
     lists: Sequence[Any]
     shape: tuple[int, ...]  # the smallest that holds them
-    values: Array  # in order
+    values: NumberArray  # in order
 
-    def real(self, left: bool) -> Array:
+    def real(self, left: bool) -> NumberArray:
         """True where the values go."""
         mask = np.zeros(self.shape, bool)
         _mark(mask, self.lists, left)
         return mask
 
 
-def _mark(mask: Array, lists: Sequence[Any], left: bool) -> None:
+def _mark(mask: NumberArray, lists: Sequence[Any], left: bool) -> None:
     used = mask[len(mask) - len(lists) :] if left else mask[: len(lists)]
     if mask.ndim == 1:
         used[:] = True
@@ -147,7 +147,7 @@ def _fits(dtype: torch.dtype, number: float) -> bool:
 
 def _slowly(
     lists: list[Any], owners: Sequence[int], field: Field, dtype: torch.dtype | None
-) -> tuple[Array, torch.dtype]:
+) -> tuple[NumberArray, torch.dtype]:
     """For other numbers than Python's own and integers past int64, and to name one at fault."""
     for row, values in zip(owners, lists, strict=True):
         for value in itertools.filterfalse(is_element, values):
@@ -171,7 +171,7 @@ def _slowly(
 
 def read(
     lists: list[Any], owners: Sequence[int], field: Field, dtype: torch.dtype | None
-) -> tuple[Array, torch.dtype]:
+) -> tuple[NumberArray, torch.dtype]:
     """The numbers of flat lists end to end, and the dtype that ``torch.tensor`` would give them.
 
     Raises where `dtype` would wrap one around. `owners` has each list's row.
@@ -189,7 +189,7 @@ def read(
 
 def to_arrays(
     column: Column, rows: Sequence[int], field: Field, dtype: torch.dtype | None
-) -> tuple[list[Array | Uneven], torch.dtype]:
+) -> tuple[list[NumberArray | Uneven], torch.dtype]:
     """Those rows of the column, which are lists or tuples, and their natural dtype."""
     items = [column[row] for row in rows]
     rank = column_rank(items) or 1
@@ -202,7 +202,7 @@ def to_arrays(
     innermost = [values for levels in samples for values in levels[-1]]
     owners = [row for row, levels in zip(rows, samples, strict=True) for _ in levels[-1]]
     values, natural = read(innermost, owners, field, dtype)
-    arrays: list[Array | Uneven] = []
+    arrays: list[NumberArray | Uneven] = []
     for item, levels in zip(items, samples, strict=True):
         lengths = [set(map(len, level)) for level in levels]
         shape = tuple(max(found, default=0) for found in lengths)

@@ -16,7 +16,7 @@ from .arrow import ArrowTable, ColumnForm, Table
 from .hugging_face import HuggingFaceTable
 
 Wanted = Sequence[Hashable] | None
-ColumnReader = Callable[[int], tuple[Any, ColumnForm]]  # from a position, to an Arrow column
+ReadColumn = Callable[[int], tuple[Any, ColumnForm]]  # from a position, to an Arrow column
 
 
 def open_table(source: Any, wanted: Wanted) -> Table:
@@ -54,7 +54,7 @@ def _are_paths(source: object) -> bool:
     return isinstance(source, (list, tuple)) and bool(source) and all(map(_is_path, source))
 
 
-def _from_columns(labels: Sequence[Hashable], wanted: Wanted, read: ColumnReader) -> Table:
+def _from_columns(labels: Sequence[Hashable], wanted: Wanted, read: ReadColumn) -> Table:
     """Returns a table of the wanted columns and struct members. `labels` names all the columns."""
     members = names.find_members(wanted, labels)
     if not members:

@@ -19,7 +19,7 @@ from .. import arrays, lists
 from ..field import Field, is_image
 
 
-def _from_image(image: Any, rank: int | None) -> lists.Array:
+def _from_image(image: Any, rank: int | None) -> lists.NumberArray:
     pixels = np.asarray(image)
     if pixels.dtype == bool:
         pixels = pixels.view(np.uint8) != 0  # Pillow stores True as 255
