@@ -7,14 +7,15 @@ from typing import Any, SupportsIndex
 
 import torch
 
+from .. import _core
 from .._batch.skeleton import BatchSkeleton
-from .._compat import collation, fetching
+from .._compat import collation, fetching, modes, tensors
 from .._compat.eager import eager
 from .._errors import ArgumentError, ArgumentTypeError, threads_argument
 from .._memory import placement
 from .._pickling import PicklesAsArguments, stored_as
 from . import routing
-from .field import as_column
+from .field import Field, as_column
 from .into import stack_into
 from .routing import AnyRule
 from .rules.base import Rule
@@ -54,7 +55,15 @@ def stack(samples: Iterable[Any], *, out: torch.Tensor | None = None) -> Any:
         return stack_into(samples, out)
     if type(samples[0]) is str and collation.keeps_strings():  # nothing to place
         return samples
-    return Walk(placement.choose(None, None, fetching.loader_pins())).collate(samples)
+    target = placement.choose(None, None, fetching.loader_pins())
+    if type(samples[0]) is torch.Tensor and tensors.direct:  # which spares small batches a walk
+        is_plain = not (modes.torch_is_watching() or collation.anything_registered())
+        try:
+            if is_plain and (batch := _core.stack_arrays(tuple(samples), target, None)) is not None:
+                return batch
+        except MemoryError:
+            raise Field(target).out_of_memory(len(samples)) from None
+    return Walk(target).collate(samples)
 
 
 @eager

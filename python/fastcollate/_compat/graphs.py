@@ -14,6 +14,7 @@ _LAYOUT = "_num_graphs", "_slice_dict", "_inc_dict"
 
 STORE = "_data"  # the attribute that has an InMemoryDataset's graphs, joined into one
 NODE_COUNTS = "_num_nodes"  # the attribute of that graph's storage with each one's ``num_nodes``
+rows_in_view = operator.attrgetter("_indices")  # of a sliced or shuffled dataset, or else None
 storage_of = operator.attrgetter("_data._store")
 
 
@@ -47,6 +48,7 @@ def graph_cache(dataset: object, length: int) -> list[object]:
 def read_private_names(dataset: object, batch_class: type) -> None:
     """Raises if this version of PyG lacks an attribute or an argument that this module uses."""
     stored_attributes(dataset)
+    rows_in_view(dataset)
     new_batch(batch_class, type(getattr(dataset, STORE)))
 
 

@@ -97,7 +97,7 @@ class WindowDataset(ColumnDataset):
         self._columns  # noqa: B018  (which checks the dtypes)
 
     def __len__(self) -> int:
-        return int(self._bounds[-1])
+        return int(self._bounds.item(-1))
 
     @functools.cached_property
     def _columns(self) -> dict[Hashable, tuple[_Storage, ValueType]]:
@@ -116,7 +116,8 @@ class WindowDataset(ColumnDataset):
             parts = series if len(self._series[column]) > 1 else None
             start = 0 if series is None or parts is not None else self._starts[series]
             if step and self.edges == "drop":
-                first = steps + (start + (self._first_step + offsets.item(0)))
+                shift = start + (self._first_step + offsets.item(0))
+                first = steps + shift if series is not None or shift else steps
                 columns[field] = Selection(kind, storage.runs(parts, first, len(offsets), step))
                 continue
             # With a row for each offset, and a column for each sample.
@@ -144,7 +145,7 @@ class WindowDataset(ColumnDataset):
 def _gathered(
     storage: _Storage, kind: ValueType, parts: Indices | None, rows: Indices
 ) -> NativeColumn:
-    """`rows` has one or several for each sample."""
+    """Returns the column of those rows, of which each sample has one or several."""
     if rows.ndim == 1:
         return Selection(kind._replace(rank=kind.rank - 1), storage.rows(parts, rows))
     steps = storage.rows(None if parts is None else parts.repeat(rows.shape[1]), rows.ravel())

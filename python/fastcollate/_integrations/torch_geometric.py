@@ -2,8 +2,6 @@
 
 import copy
 import functools
-import itertools
-import operator
 import sys
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -127,6 +125,7 @@ def _assemble(
     """Returns the ``Batch``. A list among the attributes is each graph's ``num_nodes``."""
     batch = copy.copy(_blank_batch()) if kind is Data else pyg.new_batch(Batch, kind)
     store, slices, shifts = batch.stores[0], {}, {}
+    (entries,) = pyg.attributes_of([batch])  # The store's own way to set one takes far longer.
 
     def assignment(sizes: Indices) -> tuple[torch.Tensor, torch.Tensor]:
         return _core.segment_numbers(sizes, target), _core.segment_bounds(sizes, target)
@@ -135,16 +134,16 @@ def _assemble(
         if isinstance(joined, list):
             pyg.set_node_counts(store, joined)
             continue
-        store[key], slices[key], shifts[key] = joined
+        entries[key], slices[key], shifts[key] = joined
         if key in follow:
             bounds = joined.slices
-            store[f"{key}_batch"], store[f"{key}_ptr"] = (
+            entries[f"{key}_batch"], entries[f"{key}_ptr"] = (
                 assignment(bounds.diff().numpy())
                 if isinstance(bounds, torch.Tensor) and bounds.ndim == 1
                 else pyg.batch_and_ptr(bounds)
             )
     if nodes is not None:
-        store["batch"], store["ptr"] = assignment(nodes)
+        entries["batch"], entries["ptr"] = assignment(nodes)
     pyg.set_layout(store, count, slices, shifts)
     return batch
 
@@ -375,13 +374,11 @@ class _StoredGraphs(NativeColumn):
         store, rows = self._store, self._rows.tolist()
         if (cache := pyg.graph_cache(self._dataset, store.length)) is not store.cache:
             store.cache, store.gathered = cache, np.zeros(store.length, bool)
-        cached = list(map(cache.__getitem__, rows))
-        are_cached = list(map(operator.is_not, cached, itertools.repeat(None)))
-        if all(are_cached):
-            return _from_list(cached, follow, exclude, target)  # quicker than to check each
+        cached = [row for row in rows if cache[row] is not None]
+        if len(cached) == len(rows):  # To batch them all is quicker than to check each.
+            return _from_list([cache[row] for row in rows], follow, exclude, target)
         try:
-            pairs = itertools.compress(zip(cached, rows, strict=True), are_cached)
-            if any(are_cached) and not all(itertools.starmap(store.has_as_stored, pairs)):
+            if cached and not all(store.has_as_stored(cache[row], row) for row in cached):
                 raise Declined("the dataset's cache has other graphs than its store")
             batch = store.batch(self._rows, follow, exclude, target)
         except Declined as cause:
@@ -487,7 +484,8 @@ class _GraphReader(Reader):
         self._dataset, self._store = dataset, _Store(dataset)
 
     def __len__(self) -> int:
-        return len(self._dataset)
+        held = pyg.rows_in_view(self._dataset)
+        return self.current_store().length if held is None else len(held)
 
     def current_store(self) -> _Store:
         """Returns the store as it is now."""
@@ -498,7 +496,7 @@ class _GraphReader(Reader):
 
     def read(self, indices: Indices, request: BatchRequest | None) -> BatchSkeleton:
         dataset, store = self._dataset, self.current_store()
-        if not isinstance(held := dataset.indices(), range) or held != range(len(held)):
+        if (held := pyg.rows_in_view(dataset)) is not None:
             indices = checked(index_tools.at(held, indices), store.length)
         graphs = _StoredGraphs(dataset, store, indices)
         return BatchSkeleton([IN_COLUMN], {(): graphs}, len(indices))
@@ -520,7 +518,7 @@ def replacement_for(function: Callable[..., object]) -> Replacement | None:
 def reader_for(dataset: Any, guards: Guards) -> Reader | None:
     if not isinstance(dataset, Dataset):
         return None
-    methods = "__getitem__", "__getitems__", "get", "len", "indices"
+    methods = "__getitem__", "__getitems__", "get", "len", "indices", "__len__"
     keeps = guards.keeps_methods(type(dataset), InMemoryDataset, *methods)
     if not keeps or any(guards.item(vars(dataset), name) for name in methods):
         raise Declined("it loads graphs in its own way")
