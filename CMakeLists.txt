@@ -67,7 +67,7 @@ endif()
 
 find_package(Threads REQUIRED)
 file(GLOB core_sources CONFIGURE_DEPENDS csrc/core/platform/*.cpp csrc/core/memory/*.cpp
-     csrc/core/copy/*.cpp csrc/core/image/*.cpp)
+     csrc/core/copy/*.cpp csrc/core/image/*.cpp csrc/core/image/ops/*.cpp)
 add_library(core STATIC ${core_sources} ${kernel_dir}/dispatch.cpp $<TARGET_OBJECTS:kernels>)
 target_include_directories(core PUBLIC csrc)
 target_link_libraries(core PUBLIC Threads::Threads)

@@ -5,6 +5,7 @@
 #include <pybind11/stl/filesystem.h>
 
 #include <algorithm>
+#include <atomic>
 #include <variant>
 
 #include "bindings/column.h"
@@ -12,7 +13,7 @@
 #include "bindings/output.h"
 #include "core/copy/thread_pool.h"
 #include "core/image/jpeg.h"
-#include "core/image/render.h"
+#include "core/image/planner.h"
 
 namespace fastcollate {
 namespace {
@@ -26,17 +27,53 @@ void require(bool condition, const char* message) {
   if (!condition) throw py::value_error(message);
 }
 
+// A JPEG that Pillow would decode without an error, if it takes the metadata.
 struct Jpeg {
   py::object owner;  // of the bytes, unless they are `file`
   std::string file;
   std::string_view given;
   std::optional<JpegHeader> header;
+  View decoded;  // A progressive file is only known to be whole once it has been decoded.
 
   std::string_view bytes() const { return owner ? given : file; }
+
+  // Without `has_metadata`, this is equal for files that have the same `info` in Pillow.
+  py::bytes plain_metadata() const {
+    return header->plain_metadata + (header->progressive ? 'p' : 'b');
+  }
+
+  size_t held_bytes() const {
+    return file.size() + static_cast<size_t>(decoded.size.height * decoded.row_stride);
+  }
+
+  // Returns whether the file is such a JPEG. It may also throw if not.
+  bool open(const std::filesystem::path& path, double most_pixels) {
+    if (!path.empty()) file = read_jpeg_file(path);
+    header = read_header(bytes());
+    if (!header || !header->decodable) return false;
+    const auto [height, width] = header->size;
+    if (static_cast<double>(height * width) > most_pixels) return false;
+    if (!header->progressive) return has_valid_tables(bytes(), *header);
+    decoded = decode(bytes(), *header, {{0, height}, {0, width}}, header->channels);
+    return true;
+  }
+
+  View read(const Rect& rect, int channels) const {
+    if (!decoded.data) return decode(bytes(), *header, rect, channels);
+    View view = decoded.cropped(rect);
+    if (view.channels < channels) {
+      view.channels = channels;
+      view.channel_stride = 0;
+      view.packed = false;
+    }
+    return view;
+  }
 };
 
-// For each path or `bytes`, a Jpeg, or None if `read_header` gives nothing.
-py::list read_jpegs(const py::tuple& items, const Target& target) {
+// Gives a Jpeg or None for each of the first paths or `bytes`. It stops once they hold `budget`
+// bytes.
+py::list read_jpegs(const py::tuple& items, size_t budget, double most_pixels,
+                    const Target& target) {
   std::vector<Jpeg> jpegs(items.size());
   std::vector<std::filesystem::path> paths(items.size());
   for (size_t i = 0; i < jpegs.size(); ++i) {
@@ -47,30 +84,57 @@ py::list read_jpegs(const py::tuple& items, const Target& target) {
       paths[i] = items[i].cast<std::filesystem::path>();
     }
   }
+  std::atomic<size_t> next{0}, held{0};
   without_gil([&] {
-    parallel_for(jpegs.size(), target.threads, [&](size_t i) {
+    parallel_for(jpegs.size(), target.threads, [&](size_t) {
+      if (held > budget) return;
+      const size_t i = next++;  // so that those which are read have no gaps between them
       Jpeg& jpeg = jpegs[i];
       try {
-        if (!paths[i].empty()) jpeg.file = read_jpeg_file(paths[i]);
-      } catch (const std::bad_alloc&) {
-        return;
+        if (jpeg.open(paths[i], most_pixels)) {
+          held += jpeg.held_bytes();
+          return;
+        }
+      } catch (const std::exception&) {  // It is damaged or too large, so Pillow gets it.
       }
-      jpeg.header = read_header(jpeg.bytes());
-      if (!jpeg.header || !jpeg.header->decodable) std::string().swap(jpeg.file);
+      jpeg.header.reset();
+      std::string().swap(jpeg.file);
     });
   });
   py::list found;
-  for (Jpeg& jpeg : jpegs) found.append(jpeg.header ? py::cast(std::move(jpeg)) : py::none());
+  for (size_t i = 0; i < next; ++i) {
+    found.append(jpegs[i].header ? py::cast(std::move(jpegs[i])) : py::none());
+  }
   return found;
 }
 
-// Some geometric steps, and then a table for each channel.
+// For each channel, the 256 values that its bytes become.
+struct Table {
+  Table(std::string values, int channel_count)
+      : entries(std::move(values)), channels(channel_count) {
+    require(channels == 1 || channels == 3, "expected one channel or three");
+    item = entries.size() / 256 / static_cast<size_t>(channels);
+    require((item == 1 || item == 2 || item == 4 || item == 8) &&
+                item * 256 * channels == entries.size(),
+            "expected 256 values for each channel");
+    keeps_values = item == 1;
+    for (size_t i = 0; i < entries.size(); ++i) keeps_values &= entries[i] == static_cast<char>(i);
+  }
+
+  Destination writing_to(const char* data, size_t pixel_items, bool streaming) const {
+    return {const_cast<char*>(data), pixel_items, entries.data(), item, streaming, keeps_values};
+  }
+
+  std::string entries;
+  int channels;
+  size_t item;
+  bool keeps_values;
+};
+
+// The planner's steps, and the table that follows them.
 struct Program {
   std::vector<Step> steps;
-  std::string table;
-  int channels;
-
-  size_t item() const { return table.size() / 256 / static_cast<size_t>(channels); }
+  Table table;
 
   size_t most_words() const {
     size_t words = 0;
@@ -85,30 +149,34 @@ struct Program {
   }
 };
 
-// From a `Step` of _images/steps.py.
+// Reads a `PlannerStep` of _images/planner.py.
 Step read_step(py::handle given) {
-  const auto number = [&](const char* name) { return given.attr(name).cast<uint8_t>(); };
+  using Kind = Step::Kind;
+  const auto text = [&](const char* name) { return given.attr(name).cast<std::string>(); };
   const auto size = given.attr("size").cast<std::array<int32_t, 2>>();
   const auto padding = given.attr("padding").cast<std::array<int32_t, 4>>();
-  return {static_cast<Step::Kind>(number("kind")),
+  return {named<Kind>(text("name"), {{"resize", Kind::kResize},
+                                     {"resize_short", Kind::kResizeShort},
+                                     {"center_crop", Kind::kCenterCrop},
+                                     {"random_crop", Kind::kRandomCrop},
+                                     {"random_crop_v2", Kind::kRandomCropV2},
+                                     {"random_resized_crop", Kind::kRandomResizedCrop},
+                                     {"flip_across", Kind::kFlipAcross},
+                                     {"flip_down", Kind::kFlipDown},
+                                     {"pad", Kind::kPad}}),
           {size[0], size[1]},
-          static_cast<Filter>(number("filter")),
-          static_cast<Resizer>(number("resizer")),
+          text("filter"),
+          text("resizer"),
           {padding[0], padding[1], padding[2], padding[3]},
           given.attr("pad_if_needed").cast<bool>(),
-          static_cast<Border>(number("border")),
+          text("border"),
           given.attr("fill").cast<std::array<uint8_t, 3>>(),
           given.attr("probability").cast<float>(),
           given.attr("ratio").cast<std::array<double, 2>>()};
 }
 
-std::shared_ptr<Program> make_program(const py::sequence& steps, std::string table, int channels) {
-  auto program = std::make_shared<Program>(Program{{}, std::move(table), channels});
-  require(channels == 1 || channels == 3, "expected one channel or three");
-  const size_t item = program->item();
-  require((item == 1 || item == 2 || item == 4 || item == 8) &&
-              item * 256 * channels == program->table.size(),
-          "expected 256 values for each channel");
+std::shared_ptr<Program> make_program(const py::sequence& steps, const Table& table) {
+  auto program = std::make_shared<Program>(Program{{}, table});
   for (const auto step : steps) program->steps.push_back(read_step(step));
   return program;
 }
@@ -132,7 +200,115 @@ View view_of(const Array& array, bool planar, int channels) {
   return view;
 }
 
-// A program and a geometry for each row of a batch. While `draw` runs, no other thread may use it.
+struct Input {
+  Source source;
+  Size size;
+};
+
+Input input_of(const Array& array, bool planar, int channels) {
+  const View view = view_of(array, planar, channels);
+  return {[view](const Rect& rect) { return view.cropped(rect); }, view.size};
+}
+
+// Reads a Jpeg or an array, which the caller must keep alive.
+Input input_of(py::handle pixels, bool planar, int channels) {
+  if (py::isinstance<Jpeg>(pixels)) {
+    const Jpeg* jpeg = &pixels.cast<const Jpeg&>();
+    require(jpeg->header->channels <= channels, "a colour JPEG cannot be read as grey");
+    return {[jpeg, channels](const Rect& rect) { return jpeg->read(rect, channels); },
+            jpeg->header->size};
+  }
+  Array array;
+  require(array.read(pixels.ptr()), "expected a JPEG or an array");
+  return input_of(array, planar, channels);
+}
+
+// Calls `render_one` for each index on the threads. Gives the indices of damaged JPEGs.
+template <class Render>
+std::vector<size_t> render_each(size_t count, const Target& target, const Render& render_one) {
+  std::vector<char> damaged(count);
+  std::atomic<bool> out_of_memory{false};
+  without_gil([&] {
+    parallel_for(count, target.threads, [&](size_t i) {
+      try {
+        render_one(i);
+      } catch (const std::runtime_error&) {
+        damaged[i] = true;
+      } catch (const std::exception&) {
+        out_of_memory = true;
+      }
+    });
+  });
+  if (out_of_memory) throw std::bad_alloc();
+  std::vector<size_t> indices;
+  for (size_t i = 0; i < count; ++i) {
+    if (damaged[i]) indices.push_back(i);
+  }
+  return indices;
+}
+
+// Adds an `Operation` of _images/recipe.py, which starts with its kernel, size and arguments.
+void add_operation(Recipe& recipe, const py::tuple& operation) {
+  const auto [height, width] = operation[1].cast<std::pair<int64_t, int64_t>>();
+  std::vector<Argument> arguments;
+  for (const py::handle each : operation[2].cast<py::tuple>()) {
+    if (py::isinstance<py::int_>(each)) {
+      arguments.emplace_back(each.cast<int64_t>());
+    } else if (py::isinstance<py::float_>(each)) {
+      arguments.emplace_back(each.cast<double>());
+    } else {
+      arguments.emplace_back(each.cast<std::string_view>());
+    }
+  }
+  recipe.add(operation[0].cast<std::string>(), {height, width}, arguments.data(), arguments.size());
+}
+
+// Reads a (C, H, W) array without gaps, whose channels are planes or are interleaved.
+Destination destination_of(py::handle given, Size size, const Table& table, bool streaming) {
+  Array array;
+  require(array.read(given.ptr()) && array.dims.size() == 3, "expected a (C, H, W) array");
+  const int64_t bands = array.dims[0].size, item = static_cast<int64_t>(table.item);
+  require((bands == table.channels || (bands == 4 && table.channels == 3)) &&
+              Size{array.dims[1].size, array.dims[2].size} == size &&
+              array.bytes() == static_cast<size_t>(bands * size.height * size.width * item),
+          "the destination has another shape or dtype");
+  const auto has_strides = [&](std::array<int64_t, 3> strides) {
+    for (size_t i = 0; i < 3; ++i) {
+      if (array.dims[i].size > 1 && array.dims[i].src_stride != strides[i] * item) return false;
+    }
+    return true;
+  };
+  const bool interleaved = has_strides({1, size.width * bands, bands});
+  require(interleaved || has_strides({size.height * size.width, size.width, 1}),
+          "the destination has gaps");
+  return table.writing_to(array.data, interleaved ? static_cast<size_t>(bands) : 1, streaming);
+}
+
+// Each job is a tuple of pixels, whether they are planar, operations, a Table and a destination.
+// `batch_bytes` is the size of the batch that is being written. Gives the indices of damaged JPEGs.
+std::vector<size_t> render_images(const py::tuple& jobs, size_t batch_bytes, const Target& target) {
+  struct Job {
+    Source source;
+    Recipe recipe;
+    Destination destination;
+  };
+  std::vector<Job> read;
+  for (const py::handle each : jobs) {
+    const auto job = each.cast<py::tuple>();
+    const Table& table = job[3].cast<const Table&>();
+    Input input = input_of(job[0], job[1].cast<bool>(), table.channels);
+    Recipe recipe{{}, input.size};
+    for (const py::handle operation : job[2]) add_operation(recipe, operation.cast<py::tuple>());
+    const Destination destination =
+        destination_of(job[4], recipe.size, table, exceeds_cache(batch_bytes));
+    read.push_back({std::move(input.source), std::move(recipe), destination});
+  }
+  return render_each(read.size(), target, [&](size_t i) {
+    render(read[i].source, read[i].recipe, read[i].destination);
+  });
+}
+
+// A program and a recipe for each row of a batch. While `draw` runs, no other thread may use it.
 class ImagePlans {
  public:
   ImagePlans(std::vector<std::shared_ptr<Program>> programs, const Indices& chosen,
@@ -147,25 +323,23 @@ class ImagePlans {
     }
   }
 
-  // Plans the next `count` rows. Gives the words used, or None if a row cannot be planned, or its
+  // Plans every row. Gives the words used, or None if a row cannot be planned, or its
   // result differs in size from the first.
-  std::optional<size_t> draw(size_t count, const Numbers<uint32_t>& words,
+  std::optional<size_t> draw(const Numbers<uint32_t>& words,
                              const std::vector<Numbers<float>>& crops) {
-    require(count <= rows_.size() - planned_.size() && crops.size() == programs_.size(),
-            "expected fewer rows, and crops for each program");
+    require(crops.size() == programs_.size(), "expected crops for each program");
+    planned_.clear();
     Draws draws{words.data(), static_cast<size_t>(words.size()), nullptr};
-    for (; count > 0; --count) {
-      const Row& row = rows_[planned_.size()];
+    for (const Row& row : rows_) {
       const Program& program = *programs_[row.program];
       require(
           draws.used + program.most_words() <= draws.count &&
               static_cast<size_t>(crops[row.program].size()) == 2 * program.crops() * draws.count,
           "too few random numbers");
       draws.crops = crops[row.program].data();
-      std::optional<Geometry> geometry = plan(program.steps, row.size, draws);
-      if (!geometry || !(planned_.empty() || geometry->size == planned_[0].size))
-        return std::nullopt;
-      planned_.push_back(std::move(*geometry));
+      std::optional<Recipe> recipe = plan(program.steps, row.size, draws);
+      if (!recipe || !(planned_.empty() || recipe->size == planned_[0].size)) return std::nullopt;
+      planned_.push_back(std::move(*recipe));
     }
     return draws.used;
   }
@@ -174,8 +348,7 @@ class ImagePlans {
     return {planned_.at(0).size.height, planned_.at(0).size.width};
   }
 
-  // Source i goes to row rows[i] of `batch`. Gives the i of each that was damaged, or found no
-  // memory.
+  // Source i goes to row rows[i] of `batch`. Gives the i of each damaged JPEG.
   std::vector<size_t> render_rows(const std::variant<const Column*, py::tuple>& sources,
                                   bool planar, const Indices& rows, py::handle batch,
                                   bool channels_last, const Target& target) const {
@@ -186,57 +359,32 @@ class ImagePlans {
     const size_t row_bytes = output.bytes() / rows_.size();
     std::vector<Source> readers;
     std::vector<size_t> places;
-    const auto next_row = [&](const auto& check) {
+    const auto add_row = [&](const auto& pixels) {
       require(places.size() < static_cast<size_t>(rows.size()), "expected a row for each source");
       const Row& row =
           rows_.at(places.emplace_back(static_cast<size_t>(rows.data()[places.size()])));
-      const Program& program = *programs_[row.program];
+      const Table& table = programs_[row.program]->table;
       const auto [height, width] = size();
-      require(row_bytes == static_cast<size_t>(height * width * program.channels) * program.item(),
+      require(row_bytes == static_cast<size_t>(height * width * table.channels) * table.item,
               "the batch has rows of another size");
-      require(check(program.channels) == row.size, "an image has changed its size");
+      Input input = input_of(pixels, planar, table.channels);
+      require(input.size == row.size, "an image has changed its size");
+      readers.push_back(std::move(input.source));
     };
     if (const auto* column = std::get_if<const Column*>(&sources)) {
       require(*column, "expected sources");
-      (*column)->each([&](const Array& array) {
-        next_row([&](int channels) {
-          const View view = view_of(array, planar, channels);
-          readers.emplace_back([view](const Rect& rect) { return view.cropped(rect); });
-          return view.size;
-        });
-      });
+      (*column)->each([&](const Array& array) { add_row(array); });
     } else {
-      for (const py::handle item : std::get<py::tuple>(sources)) {
-        const Jpeg* jpeg = &item.cast<const Jpeg&>();
-        require(jpeg->header->decodable, "expected a decodable JPEG");
-        next_row([&](int channels) {
-          readers.emplace_back([jpeg, channels](const Rect& rect) {
-            return decode(jpeg->bytes(), *jpeg->header, rect, channels);
-          });
-          return jpeg->header->size;
-        });
-      }
+      for (const py::handle item : std::get<py::tuple>(sources)) add_row(item);
     }
 
-    std::vector<char> failed(readers.size());
     const bool streaming = exceeds_cache(output.bytes());
-    without_gil([&] {
-      parallel_for(readers.size(), target.threads, [&](size_t i) {
-        const Program& program = *programs_[rows_[places[i]].program];
-        char* data = const_cast<char*>(output.data) + places[i] * row_bytes;
-        try {
-          render(readers[i], planned_[places[i]],
-                 {data, channels_last, program.table.data(), program.item(), streaming});
-        } catch (const std::exception&) {
-          failed[i] = true;
-        }
-      });
+    return render_each(readers.size(), target, [&](size_t i) {
+      const Table& table = programs_[rows_[places[i]].program]->table;
+      const auto pixel_items = static_cast<size_t>(channels_last ? table.channels : 1);
+      render(readers[i], planned_[places[i]],
+             table.writing_to(output.data + places[i] * row_bytes, pixel_items, streaming));
     });
-    std::vector<size_t> failures;
-    for (size_t i = 0; i < failed.size(); ++i) {
-      if (failed[i]) failures.push_back(i);
-    }
-    return failures;
   }
 
  private:
@@ -247,7 +395,7 @@ class ImagePlans {
 
   std::vector<std::shared_ptr<Program>> programs_;
   std::vector<Row> rows_;
-  std::vector<Geometry> planned_;
+  std::vector<Recipe> planned_;
 };
 
 }  // namespace
@@ -261,7 +409,14 @@ void bind_images(py::module_& module) {
       .def_property_readonly("channels", [](const Jpeg& jpeg) { return jpeg.header->channels; })
       .def_property_readonly("has_metadata",
                              [](const Jpeg& jpeg) { return jpeg.header->has_metadata; })
-      .def_property_readonly("decodable", [](const Jpeg& jpeg) { return jpeg.header->decodable; });
+      .def_property_readonly("plain_metadata", &Jpeg::plain_metadata)
+      .def_property_readonly("held_bytes", &Jpeg::held_bytes)
+      .def_property_readonly("header", [](const Jpeg& jpeg) {
+        return py::bytes(jpeg.bytes().data(), jpeg.header->length);
+      });
+  py::class_<Table>(module, "ImageTable")
+      .def(py::init<std::string, int>())
+      .def_readonly("keeps_values", &Table::keeps_values);
   py::class_<Program, std::shared_ptr<Program>>(module, "ImageProgram")
       .def(py::init(&make_program))
       .def_property_readonly("most_words", &Program::most_words);
@@ -271,6 +426,7 @@ void bind_images(py::module_& module) {
       .def("render", &ImagePlans::render_rows)
       .def_property_readonly("size", &ImagePlans::size);
   module.def("read_jpegs", &read_jpegs);
+  module.def("render_images", &render_images);
   module.def("jpeg_decoder", &jpeg_decoder);
 }
 

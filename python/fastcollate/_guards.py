@@ -52,7 +52,7 @@ class Guards:
         self._items.append(value := entries.get(key))
         return value
 
-    def contents(self, container: list[Any] | dict[Any, Any]) -> None:
+    def contents(self, container: list[Any] | tuple[Any, ...] | dict[Any, Any]) -> None:
         """Relies on a short list or dict keeping the very members that it has."""
         views = (
             (container.keys(), container.values()) if isinstance(container, dict) else [container]

@@ -29,6 +29,7 @@ from fastcollate._compat import (
     modes,
     processes,
     tensors,
+    transforms,
     worker_pool,
 )
 from support import linux_only, run_python
@@ -164,9 +165,25 @@ def test_fetcher_asks_for_its_collate_function_after_loading():
 @pytest.mark.parametrize("hook", ["register_forward_hook", "register_forward_pre_hook"])
 def test_hooks_of_a_module_are_seen(hook):
     step = torch.nn.Identity()
-    assert not libraries.is_altered(step)
+    assert not any(getattr(step, name) for name in transforms.CALL_ATTRIBUTES)
     getattr(step, hook)(print)
-    assert libraries.is_altered(step)
+    assert any(getattr(step, name) for name in transforms.CALL_ATTRIBUTES)
+    with getattr(torch.nn.modules.module, hook.replace("register", "register_module"))(print):
+        assert any(transforms.GLOBAL_HOOKS)
+
+
+def test_what_a_v2_transform_derives_and_draws():
+    v2 = pytest.importorskip("torchvision.transforms.v2", exc_type=ImportError)
+    assert getattr(v2.Pad(1, fill=7), transforms.FILL) == {"others": 7}
+    crop = v2.RandomResizedCrop(2, scale=(1, 1), ratio=(1, 1))
+    assert getattr(crop, transforms.LOG_RATIO).tolist() == [0, 0]
+    drawn = transforms.parameter_function(crop)([torch.zeros(3, 5, 5)])
+    assert drawn == {"top": 0, "left": 0, "height": 5, "width": 5}
+
+
+def test_pillow_pastes_into_an_array():
+    image = pytest.importorskip("PIL.Image").linear_gradient("L").convert("RGB")
+    assert transforms.paste_into_array(image, (7, 3), (2, 1))[..., 2].tolist() == [[7], [8]]
 
 
 def test_loaders_state():

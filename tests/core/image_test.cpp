@@ -8,7 +8,7 @@
 #include <stdexcept>
 
 #include "core/image/jpeg.h"
-#include "core/image/render.h"
+#include "core/image/planner.h"
 #include "core/kernels/dispatch.h"
 
 #ifdef FASTCOLLATE_JPEG
@@ -30,22 +30,26 @@ struct Dice {
     return static_cast<Enum>(below(count));
   }
 
+  std::string name(std::initializer_list<const char*> names) {
+    return names.begin()[below(static_cast<int64_t>(names.size()))];
+  }
+
   Bytes bytes(int64_t count) {
     Bytes made(static_cast<size_t>(count));
     for (uint8_t& byte : made) byte = static_cast<uint8_t>(engine());
     return made;
   }
 
-  std::optional<Geometry> geometry(Size size) {
+  std::optional<Recipe> recipe(Size size) {
     std::vector<Step> steps(static_cast<size_t>(below(4)));
     for (Step& step : steps) {
       step = {one_of<Step::Kind>(9),
               {1 + below(70), 1 + below(70)},
-              one_of<Filter>(3),
-              one_of<Resizer>(3),
+              name({"nearest", "bilinear", "bicubic"}),
+              name({"pillow", "pillow_tall_first", "torch"}),
               {below(9), below(9), below(9), below(9)},
               true,
-              one_of<Border>(4),
+              name({"constant", "edge", "reflect", "symmetric"}),
               {1, 2, 3},
               0.5f,
               {0.75, 1.33}};
@@ -59,15 +63,14 @@ struct Dice {
   }
 };
 
-std::vector<uint32_t> rendered(const Source& source, const Geometry& geometry, int channels,
+std::vector<uint32_t> rendered(const Source& source, const Recipe& recipe, int channels,
                                bool streaming = false) {
   std::vector<uint32_t> table(static_cast<size_t>(256 * channels));
   std::iota(table.begin(), table.end(), 0);
-  std::vector<uint32_t> row(
-      static_cast<size_t>(geometry.size.height * geometry.size.width * channels));
-  render(source, geometry,
-         {reinterpret_cast<char*>(row.data()), false, reinterpret_cast<const char*>(table.data()),
-          4, streaming});
+  std::vector<uint32_t> row(static_cast<size_t>(recipe.size.height * recipe.size.width * channels));
+  render(source, recipe,
+         {reinterpret_cast<char*>(row.data()), 1, reinterpret_cast<const char*>(table.data()), 4,
+          streaming});
   return row;
 }
 
@@ -80,17 +83,28 @@ TEST_CASE("every kernel renders the same pixels, within the source and the row")
     const View view =
         round % 2 ? View{pixels.data(), size, channels, size.width * channels, channels, 1}
                   : View{pixels.data(), size, channels, size.width, 1, size.height * size.width};
-    const auto geometry = dice.geometry(size);
-    if (!geometry) continue;
+    const auto recipe = dice.recipe(size);
+    if (!recipe) continue;
     const Source source = [&](const Rect& rect) { return view.cropped(rect); };
     use_kernels("portable");
-    const auto expected = rendered(source, *geometry, channels);
+    const auto expected = rendered(source, *recipe, channels);
     for (const Kernels* kernels : supported_kernels()) {
       use_kernels(kernels->name);
-      CHECK((rendered(source, *geometry, channels, round % 5 == 0) == expected));
+      CHECK((rendered(source, *recipe, channels, round % 5 == 0) == expected));
     }
   }
   use_kernels(supported_kernels().front()->name);
+}
+
+TEST_CASE("an operation that would read outside its input is refused") {
+  Recipe recipe{{}, {4, 4}};
+  const Argument corner[] = {int64_t{2}, int64_t{2}};
+  CHECK_THROWS(recipe.add("crop", {3, 2}, corner, 2));
+  CHECK_THROWS(recipe.add("crop", {2, 2}, corner, 1));
+  CHECK_THROWS(recipe.add("flip_down", {5, 4}, nullptr, 0));
+  CHECK_THROWS(recipe.add("no such operation", {4, 4}, nullptr, 0));
+  recipe.add("crop", {2, 2}, corner, 2);
+  CHECK(recipe.operations.size() == 1);
 }
 
 #ifdef FASTCOLLATE_JPEG
@@ -133,12 +147,11 @@ TEST_CASE("decoding a crop gives the pixels of decoding the whole") {
     const std::string file = random_jpeg(dice);
     const JpegHeader header = read_header(file).value();
     REQUIRE(header.decodable);
-    const auto geometry = dice.geometry(header.size);
-    if (!geometry) continue;
+    const auto recipe = dice.recipe(header.size);
+    if (!recipe) continue;
     const View whole = decode(file, header, {{0, header.size.height}, {0, header.size.width}}, 3);
-    CHECK(
-        (rendered([&](const Rect& rect) { return decode(file, header, rect, 3); }, *geometry, 3) ==
-         rendered([&](const Rect& rect) { return whole.cropped(rect); }, *geometry, 3)));
+    CHECK((rendered([&](const Rect& rect) { return decode(file, header, rect, 3); }, *recipe, 3) ==
+           rendered([&](const Rect& rect) { return whole.cropped(rect); }, *recipe, 3)));
   }
 }
 
@@ -159,10 +172,10 @@ TEST_CASE("a mutated JPEG is decoded or refused") {
     // Python holds the size to Pillow's limit before anything is decoded.
     if (!header || !header->decodable || header->size.height * header->size.width > 1 << 18)
       continue;
-    const auto geometry = dice.geometry(header->size);
-    if (!geometry || geometry->size.height * geometry->size.width > 1 << 18) continue;
+    const auto recipe = dice.recipe(header->size);
+    if (!recipe || recipe->size.height * recipe->size.width > 1 << 18) continue;
     try {
-      rendered([&](const Rect& rect) { return decode(bytes, *header, rect, 3); }, *geometry, 3);
+      rendered([&](const Rect& rect) { return decode(bytes, *header, rect, 3); }, *recipe, 3);
       ++decoded;
     } catch (const std::runtime_error&) {
       ++refused;

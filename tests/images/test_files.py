@@ -103,7 +103,7 @@ def test_mutated_files(name):
             data = bytearray(whole)
             for at in draw.integers(0, draw.choice([250, len(data)]), draw.integers(1, 4)):
                 data[at] = draw.choice([0, 0xFF, draw.integers(256)])
-            header = _core.read_jpegs((bytes(data),), _core.Target(1))[0]
+            header = _core.read_jpegs((bytes(data),), 0, 1e9, _core.Target(1))[0]
             if header is None or max(header.size) < 2000:
                 check([bytes(data)], training())
 

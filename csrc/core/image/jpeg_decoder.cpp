@@ -31,7 +31,7 @@ class Decoder {
   Decoder(const Decoder&) = delete;
   ~Decoder() { jpeg_destroy_decompress(&state_); }
 
-  View decode(std::string_view bytes, Size size, const Rect& rect, int channels) {
+  void start(std::string_view bytes, Size size, int channels) {
     attempt([&] {
       jpeg_create_decompress(&state_);
       jpeg_mem_src(&state_, reinterpret_cast<const unsigned char*>(bytes.data()),
@@ -40,12 +40,16 @@ class Decoder {
     });
     require(Size{state_.image_height, state_.image_width} == size);
     state_.out_color_space = channels == 1 ? JCS_GRAYSCALE : JCS_EXT_RGBX;
+    attempt([&] { jpeg_start_decompress(&state_); });
+  }
+
+  View decode(std::string_view bytes, Size size, const Rect& rect, int channels) {
+    start(bytes, size, channels);
 
     const int64_t stop = std::min(std::max(rect.cols.stop() + kMargin, kNarrowest), size.width);
-    const int64_t start =
+    const int64_t first =
         std::max<int64_t>(std::min(rect.cols.start - kMargin, stop - kNarrowest), 0);
-    auto left = static_cast<JDIMENSION>(start), width = static_cast<JDIMENSION>(stop - start);
-    attempt([&] { jpeg_start_decompress(&state_); });
+    auto left = static_cast<JDIMENSION>(first), width = static_cast<JDIMENSION>(stop - first);
     require(has_every_bit());
     attempt(
         [&] { jpeg_crop_scanline(&state_, &left, &width); });  // which widens them to whole blocks
@@ -98,6 +102,15 @@ View decode(std::string_view bytes, const JpegHeader& header, const Rect& rect, 
   return Decoder().decode(bytes, header.size, rect, channels);
 }
 
+bool has_valid_tables(std::string_view bytes, const JpegHeader& header) {
+  try {
+    Decoder().start(bytes, header.size, header.channels);
+  } catch (const std::runtime_error&) {
+    return false;
+  }
+  return true;
+}
+
 #define FASTCOLLATE_QUOTED(text) #text
 #define FASTCOLLATE_TEXT_OF(macro) FASTCOLLATE_QUOTED(macro)
 
@@ -112,6 +125,8 @@ namespace fastcollate::image {
 View decode(std::string_view, const JpegHeader&, const Rect&, int) {
   throw std::runtime_error("this build has no JPEG decoder");
 }
+
+bool has_valid_tables(std::string_view, const JpegHeader&) { return false; }
 
 const char* jpeg_decoder() { return nullptr; }
 

@@ -21,7 +21,6 @@ enum Marker {
   kQuantization = 0xdb,
   kRestartInterval = 0xdd,
   kApplication = 0xe0,
-  kExif = 0xe1,
   kComment = 0xfe
 };
 
@@ -42,13 +41,6 @@ bool scan_is_whole(std::string_view scan) {
   return false;
 }
 
-// Pillow reads into these, and refuses the file if one is cut short.
-bool is_cut_short(std::string_view segment) {
-  return segment.size() < (starts_with(segment, "ICC_PROFILE"sv) ? 14u : 12u) &&
-         (starts_with(segment, "JFIF"sv) || starts_with(segment, "Adobe"sv) ||
-          starts_with(segment, "ICC_PROFILE"sv));
-}
-
 std::optional<JpegHeader> read_frame(std::string_view frame) {
   if (frame.size() < 9 || byte_at(frame, 0) != 8) return std::nullopt;
   const Size size{word_at(frame, 1), word_at(frame, 3)};
@@ -62,7 +54,7 @@ std::optional<JpegHeader> read_frame(std::string_view frame) {
   const bool usual = channels == 1 ? luma == 0x11
                                    : (luma == 0x11 || luma == 0x21 || luma == 0x22) &&
                                          byte_at(frame, 10) == 0x11 && byte_at(frame, 13) == 0x11;
-  return JpegHeader{size, channels, false, usual && jpeg_decoder()};
+  return JpegHeader{size, channels, usual && jpeg_decoder()};
 }
 
 }  // namespace
@@ -70,6 +62,8 @@ std::optional<JpegHeader> read_frame(std::string_view frame) {
 std::optional<JpegHeader> read_header(std::string_view bytes) {
   if (!starts_with(bytes, "\xff\xd8"sv)) return std::nullopt;
   std::optional<JpegHeader> header;
+  std::string plain_metadata;
+  const size_t total = bytes.size();
   bool has_metadata = false, progressive = false;
   for (bytes.remove_prefix(2); bytes.size() > 4 && byte_at(bytes, 0) == 0xff;) {
     const int marker = byte_at(bytes, 1);
@@ -79,16 +73,21 @@ std::optional<JpegHeader> read_header(std::string_view bytes) {
     bytes.remove_prefix(length + 2);
     if (marker == kScan && header) {
       header->has_metadata = has_metadata;
+      header->plain_metadata = std::move(plain_metadata);
+      header->progressive = progressive;
+      header->length = total - bytes.size();
       // A file of several scans is read to its end before the first row comes out.
       header->decodable = header->decodable && (progressive || scan_is_whole(bytes));
       return header;
     }
+    if (marker == kApplication || marker == kComment)
+      plain_metadata.append(segment.data() - 4, length + 2);
     if (marker >= kBaseline && marker <= kProgressive) {
       if (header || !(header = read_frame(segment))) break;
       progressive = marker == kProgressive;
     } else if ((marker & ~15) == kApplication) {
-      if (is_cut_short(segment)) break;
-      has_metadata |= marker == kExif;
+      has_metadata |=
+          marker != kApplication || segment.size() < 14 || !starts_with(segment, "JFIF"sv);
     } else if (marker != kHuffmanTables && marker != kQuantization && marker != kRestartInterval &&
                marker != kComment) {
       break;

@@ -4,6 +4,7 @@ import ctypes.util
 import dataclasses
 import tarfile
 import tempfile
+from collections.abc import Callable
 from functools import cache, partial
 from importlib import import_module
 from pathlib import Path
@@ -19,12 +20,14 @@ from .._images import sources
 from .._images.transform import Transform
 from . import peers
 from .jobs import as_it_is, optimized, shuffled
-from .workload import JPEG_DECODER, OURS, Goal, Trial, Workload, epoch
+from .workload import JPEG_DECODER, OURS, TORCH, Goal, Trial, Workload, call, epoch
 
 NEEDS = "torchvision", "skimage"
 _STOCK, _NO_WORKERS = "torch, 2 workers", "fastcollate, no workers"
 _MEAN, _STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _PHOTOS = "astronaut", "chelsea", "coffee", "immunohistochemistry", "rocket"
+_Job = tuple[Any, int]  # a dataset and its batch size
+_Contender = Callable[[_Job], Trial]
 _FILES, _REPEATS = 256, 3
 _SIZES = (500, 375), (375, 500), (500, 333), (640, 480), (320, 240), (800, 600)
 
@@ -55,7 +58,7 @@ def _transform(version: str, name: str) -> Any:
     return steps.Compose([steps.ToImage(), *geometry, *floats])
 
 
-def _folder(version: str, name: str, batch_size: int) -> tuple[Any, int]:
+def _folder(version: str, name: str, batch_size: int) -> _Job:
     directory, mixed = tempfile.TemporaryDirectory(), name == "validation"
     (root := Path(directory.name, "photos")).mkdir()
     for number, photo in enumerate(_photos(_FILES, _SIZES if mixed else _SIZES[:1])):
@@ -71,13 +74,89 @@ def _folder(version: str, name: str, batch_size: int) -> tuple[Any, int]:
     return dataset, batch_size
 
 
-def cifar(batch_size: int) -> tuple[Any, int]:
+def cifar(batch_size: int) -> _Job:
     dataset = object.__new__(import_module("torchvision.datasets").CIFAR10)  # with no download
     planes = np.stack(_photos(512, ((32, 32),))).transpose(0, 3, 1, 2)
     dataset.data = np.ascontiguousarray(np.tile(planes, (24, 1, 1, 1))).transpose(0, 2, 3, 1)
     dataset.targets = [number % 10 for number in range(len(dataset.data))]
     dataset.transform, dataset.target_transform = _transform("v1", "cifar"), None
     return dataset, batch_size
+
+
+def _cutout(image: torch.Tensor) -> torch.Tensor:
+    """Blanks a random square, as a user's own step would."""
+    row, column = torch.randint(32, (2,)).tolist()
+    image[:, max(row - 8, 0) : row + 8, max(column - 8, 0) : column + 8] = 0
+    return image
+
+
+def _nothing(image: object) -> object:
+    return image
+
+
+def _with_step(position: int, step: object, contender: _Contender, job: _Job) -> Trial:
+    job[0].transform.transforms.insert(position, step)
+    return contender(job)
+
+
+def _camera_files(batch_size: int) -> _Job:
+    """Makes files of about 8 MB, from a 12-megapixel photograph with a sensor's noise."""
+    directory = tempfile.TemporaryDirectory()
+    (root := Path(directory.name, "photos")).mkdir()
+    pixels = np.array(_photos(1, ((4000, 3000),))[0])
+    pixels ^= np.random.default_rng(0).integers(0, 24, pixels.shape, np.uint8)
+    import_module("PIL.Image").fromarray(pixels).save(root / "0.jpg", quality=97)
+    folder = import_module("torchvision.datasets").ImageFolder
+    dataset = folder(directory.name, _transform("v1", "train"))
+    dataset.samples *= batch_size
+    dataset.directory = directory
+    return dataset, batch_size
+
+
+def _one_image(size: tuple[int, int], batch_size: int) -> object:
+    return _photos(1, (size,))[0]
+
+
+def _on_one_image(name: str, wrap: Callable[[Any], Any], image: object) -> Trial:
+    return call(wrap(_transform("v1", name)), image)
+
+
+def _single_image_workload(name: str, size: tuple[int, int]) -> Workload:
+    contenders = {
+        OURS: partial(_on_one_image, name, Transform),
+        "torchvision": partial(_on_one_image, name, _nothing),
+    }
+    return Workload(
+        f"image-single-{size[0]}",
+        f"Transform on one decoded image of {size[0]} x {size[1]}",
+        1,
+        4 * size[0] * size[1],
+        partial(_one_image, size),
+        contenders,
+        (Goal(1, ("torchvision",)),),
+        needs=NEEDS,
+    )
+
+
+def _hand_over_workloads(train: Callable[[int], _Job]) -> list[Workload]:
+    """Returns the jobs with a step that we do not know."""
+    ours, without = partial(_ours, 2), "fastcollate, without the step"
+    base = _workload("cifar-cutout", "the same, and then a cutout of the user's own", cifar, 4)
+    contenders = {
+        name: partial(_with_step, 4, _cutout, way) for name, way in base.contenders.items()
+    }
+    return [dataclasses.replace(base, contenders=contenders)] + [
+        dataclasses.replace(
+            _workload(f"unknown-{at}", f"image-train with an idle step at position {at}", train, 1),
+            contenders={OURS: partial(_with_step, at, _nothing, ours), without: ours},
+            goals=(Goal(0.8, (without,)),),
+        )
+        for at in range(5)
+    ]
+
+
+def _in_this_process(wrap: Callable[[Any], Trial], job: _Job) -> Trial:
+    return wrap(shuffled(*job, workers=0))
 
 
 class _Frames(Dataset[Any]):
@@ -97,15 +176,15 @@ class _Frames(Dataset[Any]):
         return self.transform(self.frames[index]), index
 
 
-def _frames(batch_size: int) -> tuple[Any, int]:
+def _frames(batch_size: int) -> _Job:
     return _Frames(), batch_size
 
 
-def _stock(job: tuple[Any, int]) -> Trial:
+def _stock(job: _Job) -> Trial:
     return as_it_is(shuffled(*job, workers=2))
 
 
-def _ours(workers: int, job: tuple[Any, int]) -> Trial:
+def _ours(workers: int, job: _Job) -> Trial:
     dataset, size = job
     if not isinstance(dataset, _Frames):
         return optimized(shuffled(dataset, size, workers))
@@ -114,13 +193,13 @@ def _ours(workers: int, job: tuple[Any, int]) -> Trial:
     return optimized(shuffled(arrays, size, workers, collate_fn=collate))
 
 
-def _with_pillow(workers: int, job: tuple[Any, int]) -> Trial:
+def _with_pillow(workers: int, job: _Job) -> Trial:
     """As in a build without libjpeg-turbo."""
-    vars(sources)["_decodes_as_pillow"] = bool
+    sources._DECODING.answers[None] = False
     return _ours(workers, job)
 
 
-def _decoding(job: tuple[Any, int]) -> Trial:
+def _decoding(job: _Job) -> Trial:
     """The same crops, thinned out to 32 x 32 bytes."""
     steps = import_module("torchvision.transforms")
     nearest = steps.InterpolationMode.NEAREST
@@ -130,7 +209,7 @@ def _decoding(job: tuple[Any, int]) -> Trial:
     return _ours(2, job)
 
 
-def _turboloader(job: tuple[Any, int]) -> Trial:
+def _turboloader(job: _Job) -> Trial:
     (dataset, size), turbo = job, import_module("turboloader")
     path = Path(dataset.directory.name, "photos.tar")
     with tarfile.open(path, "w", format=tarfile.USTAR_FORMAT) as archive:
@@ -141,7 +220,7 @@ def _turboloader(job: tuple[Any, int]) -> Trial:
     return epoch(loader, len(dataset) // size, has_workers=True)
 
 
-def _spdl(job: tuple[Any, int]) -> Trial:
+def _spdl(job: _Job) -> Trial:
     """FFmpeg decodes, crops, scales and flips. Torch normalises the batch."""
     (dataset, size), io = job, import_module("spdl.io")
     crop, blank = dataset.transform.transforms[0], torch.empty(3, 375, 500)
@@ -172,10 +251,20 @@ def _has_ffmpeg() -> bool:
 
 
 def _workload(
-    name: str, text: str, data: Any, ratio: float, ours: Any = _ours, **others: Any
+    name: str,
+    text: str,
+    data: Callable[[int], _Job],
+    ratio: float,
+    ours: Callable[[int, _Job], Trial] = _ours,
+    **others: _Contender,
 ) -> Workload:
     size, side = (512, 32) if data is cifar else (64, 224)
-    contenders = {OURS: partial(ours, 2), _NO_WORKERS: partial(ours, 0), _STOCK: _stock, **others}
+    contenders: dict[str, _Contender] = {
+        OURS: partial(ours, 2),
+        _NO_WORKERS: partial(ours, 0),
+        _STOCK: _stock,
+        **others,
+    }
     rivals = tuple(each for each in others if not each.endswith("(the limit)"))
     goals = Goal(ratio, (_STOCK,)), *[Goal(1.5, rivals)] * bool(rivals)
     return Workload(
@@ -202,7 +291,9 @@ def workloads() -> list[Workload]:
     train, v2 = (partial(_folder, version, "train") for version in ("v1", "v2"))
     job = "JPEGs of 500 x 375: random resized crop to 224, flip, normalise"
     with_turbo = [
-        dataclasses.replace(_workload("train", job, train, 3.5, **others), left_out=left_out),
+        dataclasses.replace(
+            _workload("train", job, train, 3.5, _ours, **others), left_out=left_out
+        ),
         _workload("train-v2", "the same with v2 transforms on tensors", v2, 3.5),
     ]
     return [
@@ -216,4 +307,21 @@ def workloads() -> list[Workload]:
         ),
         _workload("memmap", "the training transform on decoded frames in a memmap", _frames, 6),
         _workload("cifar", "CIFAR: padded random crop, flip, normalise", cifar, 12),
+        *_hand_over_workloads(train),
+        _single_image_workload("cifar", (32, 32)),
+        _single_image_workload("train", (500, 375)),
+        _single_image_workload("validation", (4000, 3000)),
+        Workload(
+            "image-camera",
+            "camera files of 8 MB with the training transform, batch {n}",
+            96,
+            3 * 224 * 224 * 4,
+            _camera_files,
+            {
+                OURS: partial(_in_this_process, optimized),
+                TORCH: partial(_in_this_process, as_it_is),
+            },
+            (Goal(1 / 1.5, (TORCH,), "peak_bytes"),),
+            needs=NEEDS,
+        ),
     ]

@@ -83,6 +83,17 @@ def loader_pins(fetch: FrameType | None = None) -> bool:
     return bool(getattr(caller.f_locals.get("self"), "_pin_memory", False))
 
 
+def caller_is_loader() -> bool:
+    """Tells a function whether a fetcher or this package has called it, as its collate function."""
+    frame = _frame(1).f_back if _frame else None
+    if frame is not None and frame.f_code is WRAPPER_CODE:
+        frame = frame.f_back
+    if frame is None or frame.f_code is _FETCH or frame.f_code is _FETCH_NEXT:
+        return True
+    package, _, module = str(frame.f_globals.get("__name__")).partition(".")
+    return package == "fastcollate" and not module.startswith("_images.")
+
+
 def on_pin_thread() -> bool:
     """Whether this is a loader's pin thread, which pins every batch that it receives."""
     if not hasattr(_thread, "pins"):

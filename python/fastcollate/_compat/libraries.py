@@ -46,12 +46,6 @@ def row_mapping(dataset: Any) -> Any:
     return attribute(dataset, "_indices", "reading a Hugging Face dataset natively")
 
 
-def is_altered(step: object) -> bool:
-    """Whether a transform has hooks, or a method set on the instance."""
-    names = "_forward_hooks", "_forward_pre_hooks", "_compiled_call_impl", "forward", "get_params"
-    return any(map(vars(step).get, (*names, "make_params", "transform")))
-
-
 # The private methods through which a Hugging Face dataset gives rows, and a tokenizer pads.
 HUGGING_FACE_INDEXING = ("_getitem",)
 TOKENIZER_PADDING = "_pad", "_get_padding_truncation_strategies"

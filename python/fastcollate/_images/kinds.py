@@ -1,85 +1,74 @@
-"""The forms in which an image of bytes can come and go."""
+"""The forms that an image can have between two steps of a transform."""
 
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from .._collate.field import is_image
 
-MODES = {1: "L", 3: "RGB"}  # Pillow's, by the number of channels
+Size = tuple[int, int]  # a height and a width
+MODES = {1: "L", 3: "RGB"}  # Pillow's modes, by the number of channels
 CHANNELS = {mode: channels for channels, mode in MODES.items()}
+# An integration adds each subclass of Tensor that only marks its values as an image.
+TENSOR_FORMS: set[type] = {torch.Tensor}
 
 
 class Pillow:
-    """Stands for any class of PIL image."""
+    """Stands for any of Pillow's image classes, so that this module need not import Pillow."""
 
 
 class Kind(NamedTuple):
-    form: type  # `Pillow`, ndarray, Tensor or torchvision's Image
+    """Everything about an image that decides how a step treats it, apart from its size."""
+
+    form: type  # `Pillow`, ndarray, or one of `TENSOR_FORMS`
     channels: int
-    channels_last: bool = True  # in memory. False for an ndarray that has no axis for them
     dtype: torch.dtype = torch.uint8
+    is_matrix: bool = False  # whether it is an ndarray with no axis for the channels
 
     @property
     def is_tensor(self) -> bool:
-        return issubclass(self.form, torch.Tensor)
+        return self.form in TENSOR_FORMS
 
-    def of(self, pixels: torch.Tensor) -> Any:
-        """The image that has these pixels, given as (C, H, W)."""
-        if self.is_tensor:
+    def wrap(self, pixels: torch.Tensor) -> object:
+        """Returns the image of this kind that has these (C, H, W) pixels."""
+        if self.form in TENSOR_FORMS:
             return pixels if self.form is torch.Tensor else pixels.as_subclass(self.form)
         array = pixels.numpy().transpose(1, 2, 0)
         if self.form is np.ndarray:
-            return array if self.channels_last else array[..., 0]
+            return array[..., 0] if self.is_matrix else array
         from PIL import Image
 
-        return (
-            Image.fromarray(array[..., 0]).copy() if self.channels == 1 else Image.fromarray(array)
-        )
+        return Image.fromarray(array[..., 0] if self.channels == 1 else array)
 
-    def empty(self, height: int, width: int) -> tuple[torch.Tensor, torch.Tensor]:
-        """Contiguous memory for an image, and that as (C, H, W)."""
-        if self.channels_last:
-            memory = torch.empty(height, width, self.channels, dtype=self.dtype)
-            return memory, memory.permute(2, 0, 1)
-        memory = torch.empty(self.channels, height, width, dtype=self.dtype)
-        return memory, memory
+    def noise(self, size: Size) -> Any:
+        """Returns an image of this kind for a first-use check. It uses no global generator."""
+        values = np.random.default_rng(0).integers(0, 256, (self.channels, *size), np.uint8)
+        return self.wrap(torch.from_numpy(values).to(self.dtype))
 
 
-def _is_tv_image(form: type) -> bool:
-    return form.__name__ == "Image" and form.__module__.startswith("torchvision.tv_tensors")
-
-
-def kind_of(image: Any) -> Kind | None:
-    """None unless it has one channel or three. Only a tensor's may be other than bytes."""
+def inspect(image: Any) -> tuple[Kind, Size] | None:
+    """Returns the kind and size of a grey or colour image, or None for any other value."""
     form = type(image)
-    if form in (np.ndarray, np.memmap):
-        channels = {2: 1, 3: image.shape[-1] if image.ndim else 0}.get(image.ndim, 0)
-        usual = image.dtype == np.uint8 and channels in MODES
-        return Kind(np.ndarray, channels, image.ndim == 3) if usual else None
-    if form is torch.Tensor or _is_tv_image(form):
-        plain = image.as_subclass(torch.Tensor) if form is not torch.Tensor else image
-        if plain.ndim != 3 or len(plain) not in MODES or not plain.is_cpu or plain.is_sparse:
+    if form in TENSOR_FORMS:
+        plain = image if form is torch.Tensor else image.as_subclass(torch.Tensor)
+        if plain.ndim != 3 or not plain.is_cpu or plain.is_sparse or plain.requires_grad:
             return None
-        return Kind(form, len(plain), len(plain) > 1 and plain.stride(0) == 1, plain.dtype)
-    if is_image(image) and getattr(image, "mode", None) in CHANNELS:
-        # Later steps may need its transparent colour.
-        return None if "transparency" in image.info else Kind(Pillow, CHANNELS[image.mode])
-    return None
+        channels, height, width = plain.shape
+        kind = Kind(form, channels, plain.dtype)
+    elif form in (np.ndarray, np.memmap) and image.ndim in (2, 3) and image.dtype == np.uint8:
+        height, width, channels = (*image.shape, 1)[:3]
+        kind = Kind(np.ndarray, channels, is_matrix=image.ndim == 2)
+    elif form.__module__.startswith("PIL.") and is_image(image):
+        width, height = image.size
+        kind = Kind(Pillow, CHANNELS.get(image.mode, 0))
+    else:
+        return None
+    return (kind, (height, width)) if kind.channels in MODES and height and width else None
 
 
-def pixels_of(image: Any, kind: Kind) -> torch.Tensor:
-    """As (C, H, W)."""
-    if kind.is_tensor:
-        plain: torch.Tensor = image.as_subclass(torch.Tensor)
-        return plain
+def pixels_of(image: object) -> torch.Tensor:
+    """Returns an image's values as a plain (C, H, W) tensor."""
+    if isinstance(image, torch.Tensor):
+        return image.as_subclass(torch.Tensor)
     return torch.from_numpy(np.atleast_3d(np.array(image))).permute(2, 0, 1)
-
-
-def export(image: Any) -> NDArray[np.uint8]:
-    """A PIL image's pixels, in the layout that it and the engine both use."""
-    grey = image.mode == "L"
-    data = image.tobytes("raw", "L" if grey else "RGBX")
-    return np.frombuffer(data, np.uint8).reshape(image.height, image.width, 1 if grey else 4)

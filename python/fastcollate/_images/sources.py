@@ -1,139 +1,132 @@
-"""Where a batch's images come from: arrays, PIL images, or files that are not decoded yet."""
+"""Where a batch's images come from: a loader function, values in memory, or encoded files.
 
+A file becomes a `Source` only once it is known to be whole. So a damaged one raises Pillow's error
+in its turn, before anything is drawn for it, and no generator ever has to be rewound.
+"""
+
+import contextlib
 import functools
 import io
 import os
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from .. import _core
 from .._batch.columns import Indices, NativeColumn
-from .._batch.picked import scratch
-from .._collate.field import is_image
+from .._batch.row_threads import RowThreadPool
 from .._memory import fallbacks
-from .kinds import CHANNELS, Kind, Pillow, export, kind_of
+from .._trust import FirstUseCheck
+from . import pillow
+from .executor import ONE_THREAD
+from .kinds import CHANNELS, Kind, Pillow, inspect, pixels_of
+from .recipe import Source, identity, source_of
 
-Load = Callable[[int], Any]  # an image, as the user's code would get it
+Load = Callable[[int], object]  # returns the image at a position, as the user's code would get it
 
 
-class Part(NamedTuple):
-    """Some of the images, that are of one kind and are read in one way."""
+class Resources(NamedTuple):
+    """What may be used to open images ahead of their turn."""
 
-    kind: Kind
-    positions: Indices
-    sizes: Indices  # a height and a width for each
-    pixels: _core.Sources | tuple[_core.Jpeg, ...] | None  # None if each must be loaded
+    target: _core.Target
+    threads: RowThreadPool
+    budget: int  # the bytes that may wait
 
 
 class Images:
-    """Of these we know only how to load one."""
+    """Images that the user's code loads. It may draw, so each is loaded only in its turn.
 
-    def __init__(self, load: Load, files: Sequence[Any] = ()) -> None:
+    Attributes:
+        obstacle: Why each image has to be finished before the next is loaded, if it has to be.
+        block: The kind and the pixels of all the images, if they are arrays of one kind.
+    """
+
+    obstacle = "a function of yours loads them"
+    block: tuple[Kind, _core.Sources] | None = None
+
+    def __init__(self, load: Load, files: Sequence[object]) -> None:
         self.load, self._files = load, files
 
-    def parts(self, positions: Indices, target: _core.Target) -> list[Part] | None:
-        """Those images. None unless the engine can take them all."""
-        return None
-
-    def info(self, position: int) -> dict[Any, Any]:
-        """Pillow's."""
-        return dict(self.load(position).info)
+    def open(self, resources: Resources) -> Iterator[object]:
+        """Returns an iterator over each image's `Source`, or the value itself if it has none."""
+        return map(_as_source, map(self.load, range(len(self._files))))
 
     def name(self, position: int) -> str | None:
-        """The path that it came from."""
-        file = self._files[position] if self._files else None
+        """Returns the path of an image, if it came from one."""
+        file = self._files[position]
         return str(file) if isinstance(file, (str, os.PathLike)) else None
 
 
-class Arrays(Images):
-    """They pass for images of that kind. `pixels` has them all."""
-
-    def __init__(self, load: Load, kind: Kind, pixels: _core.Sources) -> None:
-        super().__init__(load)
-        self._kind, self._pixels = kind, pixels
-
-    def parts(self, positions: Indices, target: _core.Target) -> list[Part] | None:
-        kind, shapes = self._kind, self._pixels.shapes()
-        bands = shapes[:, 0] if kind.is_tensor else shapes[:, 2:]
-        if len(positions) < len(self._pixels) or (bands != kind.channels).any():
-            return None
-        sizes = shapes[:, 1:] if kind.is_tensor else shapes[:, :2]
-        return [Part(kind, positions, np.broadcast_to(sizes, (len(positions), 2)), self._pixels)]
+def _as_source(image: object) -> object:
+    return source_of(image) or image
 
 
-def _grouped(found: list[tuple[int, int, tuple[int, int], _core.Jpeg | None]]) -> list[Part]:
-    """From each image's position, channels, size, and JPEG if the engine decodes it."""
-    groups: dict[tuple[int, bool], list[Any]] = {}
-    for entry in found:
-        groups.setdefault((entry[1], entry[3] is None), []).append(entry)
-    parts = []
-    for (channels, loaded), entries in groups.items():
-        positions, _, sizes, jpegs = zip(*entries, strict=True)
-        numbers = np.array(positions, np.int64), np.array(sizes, np.int64)
-        parts.append(Part(Kind(Pillow, channels), *numbers, None if loaded else jpegs))
-    return parts
+class Values(Images):
+    """Images that are in memory."""
+
+    obstacle = ""
 
 
-class Loaded(Images):
-    """PIL images."""
+class Frames(Values):
+    """Rows of an (N, H, W) or (N, H, W, 3) array of bytes, which pass for PIL images."""
 
-    def __init__(self, images: Sequence[Any]) -> None:
-        errors: dict[int, Exception] = {}  # Pillow raises only at the first try
+    def __init__(self, data: NDArray[np.uint8], indices: Indices) -> None:
+        from PIL import Image
 
-        def load(position: int) -> Any:
-            if position in errors:
-                raise errors.pop(position)
-            return images[position]
+        super().__init__(lambda row: Image.fromarray(data[indices[row]]), range(len(indices)))
+        self._data, self._indices = data, indices
+        self.kind = Kind(Pillow, 1 if data.ndim == 3 else 3)
+        if (pixels := _core.select_rows((data,), None, indices)) is not None:
+            self.block = self.kind, pixels
 
-        super().__init__(load)
-        self._errors = errors
-
-    def parts(self, positions: Indices, target: _core.Target) -> list[Part] | None:
-        found: list[Any] = []
-        for position in positions.tolist():
-            image = self.load(position)
-            if (kind := kind_of(image)) is None or kind.form is not Pillow:
-                return None
-            try:
-                image.load()  # here, since images that are only opened may share a file
-            except Exception as error:
-                self._errors[position] = error
-                raise
-            found.append((position, kind.channels, image.size[::-1], None))
-        return _grouped(found)
+    def open(self, resources: Resources) -> Iterator[object]:
+        size = self._data.shape[1], self._data.shape[2]
+        for position, index in enumerate(self._indices.tolist()):
+            yield Source(self.kind, size, self._data[index], functools.partial(self.load, position))
 
 
-def open_rgb(file: Any) -> Any:
-    """From a path or bytes, what ``ImageFolder`` loads."""
-    from PIL import Image
-
-    with io.BytesIO(file) if isinstance(file, bytes) else open(file, "rb") as stream:
-        return Image.open(stream).convert("RGB")
-
-
-@functools.cache
-def _decodes_as_pillow() -> bool:
-    """Not if Pillow was built with IJG's library, which upsamples chroma in its own way."""
-    from PIL import Image, features
+def _compare_decoders() -> bool:
+    from PIL import features
 
     if not (_core.jpeg_decoder() and features.check_codec("jpg")):
         return False
-    noise = Image.fromarray(np.random.default_rng(0).integers(0, 256, (21, 35, 3), np.uint8))
-    program, row = _core.ImageProgram((), bytes(range(256)) * 3, 3), np.zeros(1, np.int64)
-    plans = _core.ImagePlans([program], row, np.array([21, 35], np.int64))
-    plans.draw(1, np.empty(0, np.uint32), [np.empty(0, np.float32)])
+    kind, ours = Kind(Pillow, 3), torch.zeros(3, 21, 35, dtype=torch.uint8)
+    noise = kind.noise((21, 35))
     for subsampling in range(3):
         noise.save(file := io.BytesIO(), "JPEG", subsampling=subsampling)
-        (jpeg,) = _core.read_jpegs((file.getvalue(),), scratch())
-        ours = torch.zeros(21, 35, 3, dtype=torch.uint8)
-        if jpeg is not None and jpeg.decodable:
-            plans.render((jpeg,), False, row, ours, True, scratch())
-        if not np.array_equal(ours.numpy(), export(open_rgb(file.getvalue()))[..., :3]):
+        (jpeg,) = _core.read_jpegs((file.getvalue(),), 0, float("inf"), ONE_THREAD)
+        if jpeg is not None:
+            _core.render_images(((jpeg, False, (), identity(kind).entries, ours),), 0, ONE_THREAD)
+        if not torch.equal(ours, pixels_of(pillow.open_rgb(file.getvalue()))):
             return False
     return True
+
+
+# Pillow may have been built with IJG's library, which upsamples chroma in its own way.
+_DECODING = FirstUseCheck("decoding JPEGs", _compare_decoders)
+
+
+def decoder_obstacle() -> str:
+    """Returns why Pillow has to decode every JPEG, or an empty string."""
+    if _DECODING.passes(None):
+        return ""
+    return "its pixels differ from ours" if _core.jpeg_decoder() else "this build has no decoder"
+
+
+_MOST_INFOS = 256
+_infos: dict[bytes, dict[str, object]] = {}
+
+
+def _plain_info(jpeg: _core.Jpeg) -> dict[str, object]:
+    """Returns Pillow's metadata for a file that has little. Most of a dataset's have the same."""
+    if (info := _infos.get(key := jpeg.plain_metadata)) is None:
+        if len(_infos) >= _MOST_INFOS:
+            _infos.clear()
+        info = _infos[key] = pillow.read_info(jpeg.header)
+    return info
 
 
 class Files(Images):
@@ -143,49 +136,78 @@ class Files(Images):
     """
 
     def __init__(
-        self, load: Load, files: Sequence[Any], mode: str | None = "RGB", turns: bool = False
+        self, load: Load, files: Sequence[object], mode: str | None = "RGB", turns: bool = False
     ) -> None:
         super().__init__(load, files)
         self._mode, self._turns = mode, turns
+        self.obstacle = "" if pillow.opens_as_written() else "Pillow's loading has been patched"
 
-    def parts(self, positions: Indices, target: _core.Target) -> list[Part] | None:
+    def open(self, resources: Resources) -> Iterator[object]:
+        return super().open(resources) if self.obstacle else self._open_ahead(resources)
+
+    def _open_ahead(self, resources: Resources) -> Iterator[object]:
         from PIL import Image
 
-        if self._mode is not None and self._mode not in CHANNELS:
+        files, start, obstacle = tuple(self._files), 0, decoder_obstacle()
+        most_pixels = Image.MAX_IMAGE_PIXELS or float("inf")
+        while rest := files[start:]:
+            jpegs: Sequence[_core.Jpeg | None] = [None] * len(rest)
+            if not obstacle:
+                jpegs = _core.read_jpegs(rest, resources.budget, most_pixels, resources.target)
+            ready = {at: self._source(at, jpeg) for at, jpeg in enumerate(jpegs, start) if jpeg}
+            positions, start = range(start, start + len(jpegs)), start + len(jpegs)
+            del jpegs  # so that each file's bytes go as soon as its image is done
+            waiting = [position for position in positions if ready.get(position) is None]
+            loaded: dict[int, object] = {}
+            for position in positions:
+                if ready.get(position) is not None:
+                    yield ready.pop(position)
+                    continue
+                fallbacks.count("image decoded by Pillow", obstacle or "it is not a plain JPEG")
+                if position not in loaded:
+                    waiting = [each for each in waiting if each >= position and each not in loaded]
+                    self._load_ahead(waiting, loaded, resources)
+                if isinstance(loaded[position], Exception):
+                    raise cast(Exception, loaded.pop(position))
+                yield loaded.pop(position)
+
+    def _source(self, position: int, jpeg: _core.Jpeg) -> Source | None:
+        """Returns the source for a JPEG that the engine can decode, or None if Pillow must."""
+        channels = CHANNELS.get(self._mode, 0) if self._mode else jpeg.channels
+        if channels < jpeg.channels:
             return None
-        files = tuple([self._files[position] for position in positions.tolist()])
-        most_pixels, found = Image.MAX_IMAGE_PIXELS or float("inf"), []
-        jpegs = _core.read_jpegs(files, target)
-        for position, file, jpeg in zip(positions.tolist(), files, jpegs, strict=True):
-            if jpeg is None or (self._turns and jpeg.has_metadata):
-                size, channels, jpeg = *self._ask_pillow(file), None
-            else:
-                size, channels = jpeg.size, jpeg.channels
-            wanted = CHANNELS[self._mode] if self._mode else channels
-            if not wanted or size[0] * size[1] > most_pixels:
+        info = None
+        if jpeg.has_metadata:
+            with contextlib.suppress(Exception):  # Pillow raises it again, in the image's turn.
+                info = pillow.read_info(jpeg.header)
+            if info is None or (self._turns and info.keys() & {"exif", "xmp"}):
                 return None
-            if not (jpeg and jpeg.decodable and channels <= wanted and _decodes_as_pillow()):
-                jpeg = None
-                fallbacks.count("image decoded by Pillow")
-            found.append((position, wanted, size, jpeg))
-        return _grouped(found)
+        return Source(
+            Kind(Pillow, channels),
+            jpeg.size,
+            jpeg,
+            functools.partial(self.load, position),
+            lambda: _plain_info(jpeg) if info is None else info,
+            not self._turns,
+            jpeg.held_bytes,
+        )
 
-    def info(self, position: int) -> dict[Any, Any]:
-        from PIL import Image
+    def _load_ahead(
+        self, positions: list[int], loaded: dict[int, object], using: Resources
+    ) -> None:
+        """Has Pillow load the first of those, and more on all threads until the budget is spent."""
+        sizes: list[int] = []
 
-        file = self._files[position]
-        with Image.open(io.BytesIO(file) if isinstance(file, bytes) else file) as image:
-            return dict(image.info)
+        def load(index: int) -> None:
+            if index and sum(sizes) > using.budget:
+                return
+            try:
+                loaded[positions[index]] = found = _as_source(self.load(positions[index]))
+                sizes.append(found.held_bytes if isinstance(found, Source) else using.budget)
+            except Exception as error:  # It is raised in the image's turn.
+                loaded[positions[index]] = error
 
-    def _ask_pillow(self, file: Any) -> tuple[tuple[int, int], int]:
-        """The size, and the channels or 0."""
-        from PIL import ExifTags, Image
-
-        with Image.open(io.BytesIO(file) if isinstance(file, bytes) else file) as image:
-            turned = self._turns and "exif" in image.info
-            sideways = turned and image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
-            size = image.size if sideways else (image.height, image.width)
-            return size, CHANNELS.get(image.mode, 0)
+        using.threads.run(len(positions), load)
 
 
 class FileColumn(NativeColumn):
@@ -211,36 +233,33 @@ def is_file(value: object) -> bool:
     return isinstance(value, (str, bytes, os.PathLike))
 
 
-def stored_file(value: Any) -> Any:
+def stored_file(value: object) -> object:
     """Returns the bytes or path of an image that a table has as both. Other values pass through."""
-    is_stored = type(value) is dict and value.keys() == {"bytes", "path"}
-    return value["bytes"] or value["path"] if is_stored else value
+    if type(value) is dict and value.keys() == {"bytes", "path"}:
+        return value["bytes"] or value["path"]
+    return value
 
 
-def images_of(values: Sequence[Any]) -> Images:
-    """A column of images in any form."""
-    if isinstance(values, FileColumn):
-        return values.files
-    if isinstance(values, NativeColumn):
-        kind, for_user = kind_of(values[0]), functools.cache(values.for_user)
-        if kind is None or kind.dtype is not torch.uint8 or (pixels := values.sources()) is None:
+def opened(value: Any) -> object:
+    """Returns the value with its file loaded, if it is one or is a sample that starts with one."""
+    if isinstance(value, (tuple, list)) and len(value) > 1 and is_file(value[0]):
+        return pillow.open_rgb(value[0]), *value[1:]
+    return pillow.open_rgb(value) if is_file(value) else value
+
+
+def images_of(column: Sequence[object]) -> Images:
+    """Returns the images of a column, whatever form they have."""
+    if isinstance(column, FileColumn):
+        return column.files
+    if isinstance(column, NativeColumn):
+        for_user = functools.cache(column.for_user)
+        found = inspect(column[0])
+        if found is None or (pixels := column.sources()) is None:
             return images_of(list(for_user()))
-        return Arrays(lambda position: for_user()[position], kind, pixels)
-    if type(values[0]) is dict:
-        values = list(map(stored_file, values))
-
-    def load(position: int) -> Any:
-        value = values[position]
-        return open_rgb(value) if is_file(value) else value
-
+        images = Values(lambda position: for_user()[position], range(len(column)))
+        images.block = found[0], pixels
+        return images
+    values = list(map(stored_file, column))
     if all(map(is_file, values)):
-        return Files(load, values)
-    if all(map(is_image, values)):
-        return Loaded(values)
-    kinds = set(map(kind_of, values))
-    if len(kinds) == 1 and (kind := kinds.pop()) and kind.dtype is torch.uint8:
-        is_subclass = kind.is_tensor and kind.form is not torch.Tensor
-        plain = [each.as_subclass(torch.Tensor) for each in values] if is_subclass else values
-        if (pixels := _core.read_sources(tuple(plain))) is not None:
-            return Arrays(load, kind, pixels)
-    return Images(load, values)
+        return Files(lambda position: opened(values[position]), values)
+    return Values(lambda position: opened(values[position]), values)

@@ -1,210 +1,161 @@
-"""Reads torchvision's transforms, v1 and v2, by their exact classes and without importing it."""
+"""The protocol by which an integration tells us what a library's transform does.
 
-import enum
-import functools
-from collections.abc import Hashable, Iterator
+A finder describes a step as a `KnownStep`, or as the list of steps inside it. For each kind of
+input, a known step gives a `Recorder`. Before a recorder that draws or moves pixels is first used,
+it is compared with the step itself on made-up images.
+"""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch.overrides import TorchFunctionMode
 
-from .._compat import libraries
-from .kinds import Kind, Pillow
+from .._batch.comparing import same
+from .._errors import Declined
+from .._guards import Guards
+from .._trust import FirstUseCheck, by_library
+from . import planner
+from .executor import ONE_THREAD, execute
+from .kinds import Kind, inspect, pixels_of
+from .recipe import Recipe, Table, identity, source_of
 
-# These four have the order of their namesakes in csrc/core/image/geometry.h.
-Action = enum.IntEnum(
-    "Action",
-    "RESIZE RESIZE_SHORT CENTER_CROP RANDOM_CROP RANDOM_CROP_V2 RANDOM_RESIZED_CROP "
-    "FLIP_ACROSS FLIP_DOWN PAD",
-    start=0,
-)
-_FILTERS = "nearest", "bilinear", "bicubic"
-_PILLOW, _PILLOW_TALL_FIRST, _TORCH = range(3)
-_BORDERS = "constant", "edge", "reflect", "symmetric"
-
-_LONGEST_SIDE = 1 << 24
-_RESIZING = "size", "interpolation", "antialias"
-_PADDING = "padding", "fill", "padding_mode"
-# For each class, the attributes that decide what it does.
-_GEOMETRIC = {
-    "Resize": (*_RESIZING, "max_size"),
-    "CenterCrop": ("size",),
-    "RandomCrop": ("size", "pad_if_needed", *_PADDING),
-    "RandomResizedCrop": (*_RESIZING, "scale", "ratio"),
-    "RandomHorizontalFlip": ("p",),
-    "RandomVerticalFlip": ("p",),
-    "Pad": _PADDING,
-}
-_POINTWISE = {
-    "ToTensor": (),
-    "PILToTensor": (),
-    "ToImage": (),
-    "ToPureTensor": (),
-    "ToPILImage": ("mode",),
-    "ConvertImageDtype": ("dtype",),
-    "ToDtype": ("dtype", "scale"),
-    "Normalize": ("mean", "std"),
-}
+Step = Callable[[Any], object]
+_LARGEST_PROBE = 4096  # pixels a side
 
 
-class Step(NamedTuple):
-    """A geometric step, as the engine takes it."""
+class Recorder(NamedTuple):
+    """Records one step, for one kind of input."""
 
-    kind: int
-    size: tuple[int, ...] = (0, 0)
-    filter: int = 0
-    resizer: int = 0
-    padding: tuple[int, ...] = (0, 0, 0, 0)  # left, top, right, bottom
-    pad_if_needed: bool = False
-    border: int = 0
-    fill: tuple[int, ...] = (0, 0, 0)
-    probability: float = 0
-    ratio: tuple[float, ...] = (0, 0)  # the least and the greatest
-    # The bounds between which a random resized crop draws its area and its ratio's logarithm.
-    bounds: tuple[float, ...] = ()
-
-    @property
-    def resizes(self) -> bool:
-        return self.kind in (Action.RESIZE, Action.RESIZE_SHORT, Action.RANDOM_RESIZED_CROP)
-
-    @property
-    def pads(self) -> bool:
-        return any(self.padding) or self.kind == Action.PAD
-
-    @property
-    def only_moves_pixels(self) -> bool:
-        """Whether it may change places with any step that maps values."""
-        return self.kind in (Action.FLIP_ACROSS, Action.FLIP_DOWN)
+    # Makes the step's draws, and extends the recipe or returns another in its place. If the step
+    # itself must get this image, it raises `Declined` before it draws or adds anything.
+    record: Callable[[Recipe], Recipe | None]
+    shortcut: planner.PlannerStep | None = None
+    least_side: int = 0  # of an image that the step takes without special care
+    table: Table | None = None  # what follows, if the step only maps values
 
 
-class Unusual(Exception):
-    """The step must run as it is."""
+class KnownStep(NamedTuple):
+    """A step that an integration can record."""
+
+    bind: Callable[[Table], Recorder]  # from the input's table. It may raise `Declined`.
+    settings: Hashable  # equal for steps that do the same
 
 
-class Wrapper:
-    """A transform that does what the one inside it does."""
-
-    transform: Any
-
-
-def _name(step: object) -> str | None:
-    kind = type(step)
-    known = kind.__module__.startswith("torchvision.transforms.")
-    return kind.__name__ if known and not libraries.is_altered(step) else None
+# Each returns None for a step of another library, and raises `Declined` for one that it cannot
+# record. It notes in the guards what it has relied on.
+finders: list[Callable[[object, Guards], KnownStep | list[Step] | None]] = []
+# Each returns whether a step is known to take no list of images.
+list_refusals: list[Callable[[object], bool]] = []
 
 
-def flatten(transform: Any) -> Iterator[Any]:
-    if isinstance(transform, Wrapper):
-        yield from flatten(transform.transform)
-    elif _name(transform) == "Compose":
-        for step in transform.transforms:
-            yield from flatten(step)
-    elif transform is not None:
-        yield transform
+def mapping_recorder(step: Step, table: Table) -> Recorder:
+    """Returns the recorder of a step that draws nothing, and maps each value on its own."""
+    after = table.followed_by(step)
+
+    def call(image: object, _: object) -> object:
+        return step(image)
+
+    return Recorder(lambda recipe: recipe.add_mapping(after, call), table=after)
 
 
-def _frozen(value: Any) -> Hashable:
-    if isinstance(value, (list, tuple)):
-        return type(value), *map(_frozen, value)
-    if isinstance(value, dict):
-        return dict, *map(_frozen, value.items())
-    if isinstance(value, (torch.Tensor, np.ndarray)) and value.ndim <= 1:
-        return value.dtype, _frozen(value.tolist())
-    if value is None or isinstance(
-        value, (int, float, np.number, str, enum.Enum, torch.dtype, type)
-    ):
-        return type(value), value
-    raise Unusual
+class DrawingFrom(TorchFunctionMode):
+    """Makes torch draw from a private generator on this thread, and so disturbs no other."""
 
+    def __init__(self, generator: torch.Generator) -> None:
+        self._generator = generator
 
-def settings_of(step: Any) -> Hashable | None:
-    """Equal for steps that do the same. None for a step that we do not know."""
-    name = _name(step) or ""
-    if (attributes := _GEOMETRIC.get(name, _POINTWISE.get(name))) is None:
-        return None
-    try:
-        return type(step), *(_frozen(getattr(step, each, None)) for each in attributes)
-    except Unusual:
-        return None
-
-
-def is_geometric(step: object) -> bool:
-    return type(step).__name__ in _GEOMETRIC
-
-
-def _integers(value: Any, most: int = _LONGEST_SIDE) -> tuple[int, ...]:
-    values = tuple(value) if isinstance(value, (list, tuple)) else (value,)
-    if not all(type(each) is int and 0 <= each <= most for each in values):
-        raise Unusual
-    return values
-
-
-def _repeated(values: tuple[int, ...], count: int) -> tuple[int, ...]:
-    if not values or count % len(values):
-        raise Unusual
-    return values * (count // len(values))
-
-
-@functools.cache
-def _pillows_order() -> int:
-    from PIL import Image
-
-    image = Image.fromarray(np.random.default_rng(0).integers(0, 256, (40, 12), np.uint8))
-    across_first = image.resize((9, 40)).resize((9, 9))
-    return _PILLOW if image.resize((9, 9)) == across_first else _PILLOW_TALL_FIRST
-
-
-def _resizing(step: Any, kind: Kind, is_v2: bool) -> dict[str, Any]:
-    name = getattr(step.interpolation, "value", step.interpolation)
-    if name not in _FILTERS or (step.antialias is False and not kind.is_tensor):  # which warns
-        raise Unusual
-    if kind.is_tensor and name != "nearest" and not (is_v2 and step.antialias):
-        raise Unusual  # v1 resizes tensors in floating point
-    resizer = _TORCH if kind.is_tensor else _pillows_order()
-    return {"filter": _FILTERS.index(name), "resizer": resizer}
-
-
-def _padding(step: Any, kind: Kind, is_v2: bool) -> dict[str, Any]:
-    if step.padding_mode not in _BORDERS:
-        raise Unusual
-    takes_colour = not kind.is_tensor or (is_v2 and step.padding_mode == "constant")
-    if isinstance(step.fill, (list, tuple)) and not takes_colour:
-        raise Unusual
-    padding = _repeated(_integers(step.padding or 0), 4)
-    if is_v2 and type(step).__name__ == "RandomCrop":  # which has left, right, top, bottom
-        padding = padding[0::2] + padding[1::2]
-    fill = _repeated(_integers(step.fill or 0, 255), kind.channels)
-    return {
-        "padding": padding,
-        "border": _BORDERS.index(step.padding_mode),
-        "fill": _repeated(fill, 3),
-    }
-
-
-def describe(step: Any, kind: Kind) -> Step:
-    """What a geometric step does to an image of that kind. Raises `Unusual`."""
-    name, is_v2 = type(step).__name__, ".v2." in type(step).__module__
-    if not (kind.is_tensor or kind.form is Pillow):
-        raise Unusual
-    if name.endswith("Flip"):
-        action = Action.FLIP_DOWN if "Vertical" in name else Action.FLIP_ACROSS
-        return Step(action, probability=float(step.p))
-    if name == "Pad":
-        return Step(Action.PAD, **_padding(step, kind, is_v2))
-    given = _integers(step.size)
-    size = _repeated(given, 2)
-    if name == "CenterCrop":
-        return Step(Action.CENTER_CROP, size)
-    if name == "RandomCrop":
-        action = Action.RANDOM_CROP_V2 if is_v2 else Action.RANDOM_CROP
-        return Step(
-            action, size, pad_if_needed=bool(step.pad_if_needed), **_padding(step, kind, is_v2)
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
+        draws = func in (torch.rand, torch.randint, torch.Tensor.uniform_)
+        return func(
+            *args, **{**(kwargs or {}), **({"generator": self._generator} if draws else {})}
         )
-    resizing = _resizing(step, kind, is_v2)
-    if name == "Resize" and len(given) == 2:
-        return Step(Action.RESIZE, size, **resizing)
-    if name == "Resize":
-        return Step(Action.RESIZE_SHORT, given + _integers(step.max_size or 0), **resizing)
-    bounds = *map(float, step.scale), *torch.log(torch.tensor(step.ratio)).tolist()
-    ratio = float(min(step.ratio)), float(max(step.ratio))
-    return Step(Action.RANDOM_RESIZED_CROP, size, ratio=ratio, bounds=bounds, **resizing)
+
+
+def _recorded(recorder: Recorder, recipe: Recipe, generator: torch.Generator) -> object:
+    try:
+        with DrawingFrom(generator):
+            return execute(recorder.record(recipe) or recipe)
+    except Declined:
+        return None
+
+
+def _planned(recorder: Recorder, recipe: Recipe, generator: torch.Generator) -> object:
+    assert recorder.shortcut is not None
+    kind, row = recipe.source.kind, np.zeros(1, np.int64)
+    program = planner.Program([recorder.shortcut], identity(kind), False)
+    if (plans := planner.plan([program], row, np.array(recipe.size, np.int64), generator)) is None:
+        return None
+    result = torch.empty(kind.channels, *plans.size, dtype=torch.uint8)
+    plans.render((pixels_of(recipe.source.load()),), True, row, result, False, ONE_THREAD)
+    return kind.wrap(result)
+
+
+def _agrees(step: Step, recorder: Recorder, kind: Kind, planned: bool) -> bool:
+    side = min(max(recorder.least_side, 16), _LARGEST_PROBE)
+    for seed, size in enumerate([(side + 5, side + 18), (side + 29, side + 3)]):
+        source = source_of(image := kind.noise(size))
+        assert source is not None
+        our_draws, their_draws = (torch.Generator().manual_seed(seed) for _ in range(2))
+        with DrawingFrom(their_draws):
+            theirs = by_library(step, image)
+        ours = (_planned if planned else _recorded)(recorder, Recipe(source), our_draws)
+        if ours is not None and not (
+            inspect(ours) == inspect(theirs)
+            and same(pixels_of(ours), pixels_of(theirs), strides=False)
+            and torch.equal(our_draws.get_state(), their_draws.get_state())
+        ):
+            return False
+    return True
+
+
+_STEPS = FirstUseCheck("this step", _agrees, subclasses=True)
+
+
+class PipelineStep:
+    """One step of a pipeline, with its recorder for each input that it has met."""
+
+    def __init__(self, function: Step, name: str, known: KnownStep | str) -> None:
+        """`known` is otherwise the reason why the step cannot be recorded."""
+        self.function, self.name, self.is_known = function, name, not isinstance(known, str)
+        self._known = known
+        self._recorders: dict[Table, Recorder | str] = {}
+
+    def recorder(self, table: Table | None) -> Recorder | str:
+        """Returns the recorder for an input with that table, or the reason why there is none."""
+        if isinstance(known := self._known, str):
+            return known
+        if table is None:
+            return "gets something other than a grey or colour image"
+        if (recorder := self._recorders.get(table)) is None:
+            recorder = self._recorders[table] = self._bind(known, table)
+        return recorder
+
+    def _bind(self, known: KnownStep, table: Table) -> Recorder | str:
+        kind = table.kind
+        try:
+            recorder = known.bind(table)
+        except Declined as declined:
+            return str(declined)
+        key = known.settings, kind
+        if recorder.table is None and not _STEPS.passes(key, self.function, recorder, kind, False):
+            return "does not do what we expect of it in the installed version"
+        return recorder
+
+    def shortcut(self, table: Table) -> planner.PlannerStep | None:
+        """Returns the step for the native planner, if that gives the step's draws and pixels."""
+        recorder, known, kind = self.recorder(table), self._known, table.kind
+        if isinstance(recorder, str) or isinstance(known, str) or recorder.shortcut is None:
+            return None
+        if not (table.keeps_values or recorder.shortcut.name.startswith("flip")):
+            return None
+        kind = kind._replace(dtype=torch.uint8)
+        passes = _STEPS.passes((known.settings, kind, True), self.function, recorder, kind, True)
+        return recorder.shortcut if passes else None

@@ -1,39 +1,47 @@
-"""`Transform`."""
+"""The public `Transform`."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from .._batch.columns import Column
+from .._batch.row_threads import RowThreadPool
 from .._collate import lists, routing
 from .._collate.field import Field
 from .._compat import fetching
 from .._compat.eager import eager
 from .._errors import ArgumentTypeError, add_context
+from .._guards import Guards
 from .._memory import placement
-from .batch import Group, render_batch
-from .pipeline import Pipeline
-from .sources import Images, images_of, is_file, open_rgb, stored_file
-from .steps import Wrapper
+from . import steps
+from .batch import Group, ImageBatch, count_hand_overs
+from .executor import ONE_THREAD, execute
+from .pipeline import Pipeline, unusual_settings
+from .recipe import Recipe
+from .sources import Resources, images_of, is_file, opened, stored_file
+
+_FOR_ONE_IMAGE = Resources(ONE_THREAD, RowThreadPool(1), 0)
 
 
-class Transform(Wrapper, routing.ValueRule):
+class Transform(routing.ValueRule):
     """A rule that does what a torchvision transform does, with the same pixels and random draws.
 
-    It takes PIL images, uint8 arrays and tensors, paths, and encoded bytes. A file is loaded as
-    ``ImageFolder`` loads it. On a list of images it returns their batch, and on one image that
-    image's result, so it can also be a dataset's ``transform``. As a ``collate_fn`` it also takes
-    ``(image, label)`` samples.
+    As a rule or as the ``collate_fn``, it makes a batch of images or of ``(image, label)`` samples.
+    A direct call does what the wrapped transform does, so it can be a dataset's ``transform`` too.
+    It also takes paths and encoded bytes, and loads those as ``ImageFolder`` does. A list that the
+    wrapped transform cannot take, because it holds files or the transform is v1's, gives a batch.
 
     Resizing, cropping, padding, flips, conversions and ``Normalize`` are native. If there is no
     other step, the images are decoded and transformed on all threads, straight into the batch.
 
     Args:
-        transform: A v1 or v2 transform. It is read at each call, so later changes to it count.
+        transform: A v1 or v2 transform. Later changes to it count.
     """
 
-    def __init__(self, transform: Callable[..., Any]) -> None:
+    _planned: tuple[object, Guards, Pipeline] | None = None  # and the transform that it is for
+
+    def __init__(self, transform: Callable[..., object]) -> None:
         if not callable(transform) or isinstance(transform, type):
             raise ArgumentTypeError(f"expected a transform, got {transform!r}")
         self.transform = transform
@@ -41,50 +49,75 @@ class Transform(Wrapper, routing.ValueRule):
     def __repr__(self) -> str:
         return f"Transform({self.transform!r})"
 
-    @eager
-    def __call__(self, sample: Any, *others: Any) -> Any:
-        sample = stored_file(sample)
-        if others:  # such as boxes and masks
-            return self.transform(_opened(sample), *others)
-        if not isinstance(sample, list):
-            return self._apply_to_one(Pipeline(self), images_of([sample]), 0, sample)
-        target = placement.choose(None, None, fetching.loader_pins())
-        labelled = bool(sample) and _is_labelled(sample[0])
-        return routing.collate(sample, target, {0: self} if labelled else self)
+    def __getstate__(self) -> dict[str, object]:
+        return {name: value for name, value in vars(self).items() if name != "_planned"}
 
-    def _apply_to_one(self, pipeline: Pipeline, images: Images, position: int, sample: Any) -> Any:
-        if isinstance(sample, (tuple, list, Mapping)):  # whose images, boxes and masks go together
-            if isinstance(sample, (tuple, list)) and sample and is_file(sample[0]):
-                sample = open_rgb(sample[0]), *sample[1:]
-            return self.transform(sample)
+    def _pipeline(self) -> Pipeline:
+        planned = self._planned
+        if planned is None or planned[0] is not self.transform or not planned[1].hold():
+            guards = Guards()
+            planned = self._planned = self.transform, guards, Pipeline(self.transform, guards)
+        return planned[2]
+
+    @eager
+    def __call__(self, /, *inputs: object, **keywords: object) -> Any:
+        if keywords or not inputs:
+            return self.transform(*inputs, **keywords)
+        sample = stored_file(inputs[0])
+        if len(inputs) > 1:  # such as boxes and masks, which share the image's draws
+            return self.transform(opened(sample) if is_file(sample) else sample, *inputs[1:])
+        if isinstance(sample, list) and (fetching.caller_is_loader() or self._refuses(sample)):
+            target = placement.choose(None, None, fetching.loader_pins())
+            labelled = bool(sample) and _is_labelled(sample[0])
+            return routing.collate(sample, target, {0: self} if labelled else self)
+        if isinstance(sample, (tuple, list, dict)) or unusual_settings():
+            return self.transform(opened(sample))
+        if not is_file(sample):
+            return self._apply(sample)
+        images = images_of([sample])
         try:
-            return pipeline.apply(images, position)
+            return self._apply(next(images.open(_FOR_ONE_IMAGE)))
         except Exception as error:
-            if name := images.name(position):
+            if name := images.name(0):
                 add_context(error, f"in the image {name}")
             raise
 
-    def _collate(self, column: Column, field: Field, stack: Callable[[Column], Any]) -> Any:
-        pipeline, images, count = Pipeline(self), images_of(column), len(column)
-        group = Group(pipeline, images, np.arange(count, dtype=np.int64))
-        if (done := render_batch([group], field.target)) is not None:
-            return done.rows.tensor if done.stacks_to_plain_tensor() else stack(done.samples())
-        pipeline.count_as_fallback()
-        results = []
-        for row in range(count):
-            try:
-                sample = column[row] if type(images) is Images else None
-                results.append(self._apply_to_one(pipeline, images, row, sample))
-            except Exception as error:
-                add_context(error, f"while transforming {field.at(row)}")
-                raise
-        return stack(results)
+    def _refuses(self, samples: list[object]) -> bool:
+        """Returns whether the wrapped transform has no meaning for this list."""
+        firsts = [each[0] if type(each) is tuple and each else each for each in samples]
+        if firsts and all(is_file(stored_file(each)) for each in firsts):
+            return True
+        first_steps = self._pipeline().steps[:1]
+        return any(refuses(s.function) for s in first_steps for refuses in steps.list_refusals)
+
+    def _apply(self, image: object) -> object:
+        causes: dict[str, str] = {}
+        result = self._pipeline().record(image, causes)
+        count_hand_overs(causes)
+        return execute(result) if isinstance(result, Recipe) else result
+
+    def _collate(self, column: Column, field: Field, stack: Callable[[Column], object]) -> object:
+        def describe_row(row: int, path: str | None) -> str:
+            where = f"in the image {path}, " if path else ""
+            return f"{where}while transforming {field.at(row)}"
+
+        group = Group(self._pipeline(), images_of(column), np.arange(len(column), dtype=np.int64))
+        done = ImageBatch([group], field.target, False, describe_row)
+        if done.rows is not None and done.is_whole and done.stacks_to_plain_tensor():
+            return done.rows.tensor
+        return stack(done.samples())
 
 
-def _opened(image: Any) -> Any:
-    return open_rgb(image) if is_file(image) else image
+def _describe_wrapper(step: object, guards: Guards) -> list[steps.Step] | None:
+    """Returns the transform inside a `Transform` that is a step of another pipeline."""
+    if type(step) is not Transform:
+        return None
+    return [guards.attribute(step, "transform")]
+
+
+steps.finders.append(_describe_wrapper)
 
 
 def _is_labelled(sample: object) -> bool:
-    """An image, and then only numbers."""
+    """Returns whether the sample is an image, followed only by numbers."""
     return type(sample) is tuple and len(sample) > 1 and all(map(lists.is_number, sample[1:]))

@@ -13,6 +13,7 @@ from typing import Any
 from .._collate import adapters
 from .._collate.replacement import Replacement, obstacle_to
 from .._guards import Guards
+from .._images import steps
 from .._readers.protocol import Reader
 
 _LIBRARIES = "datasets", "monai", "tensordict", "torch_geometric", "torchvision", "transformers"
@@ -57,4 +58,9 @@ def copying_methods(dataset: object) -> Collection[str]:
     return next(_answers("copying_methods", dataset), ())
 
 
+def _describe_step(step: object, guards: Guards) -> steps.KnownStep | list[steps.Step] | None:
+    return next(_answers("describe_step", step, guards), None)
+
+
 adapters.finders.append(_find_adapter)
+steps.finders.append(_describe_step)

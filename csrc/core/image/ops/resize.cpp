@@ -1,12 +1,49 @@
-#include "core/image/resample.h"
-
+// Resizing with antialiasing, in the fixed-point arithmetic of Pillow or of torch.
+//
+// Both go over one axis and then the other, and round to bytes in between.
 #include <algorithm>
 #include <cmath>
 
+#include "core/image/operation.h"
 #include "core/kernels/dispatch.h"
 
 namespace fastcollate::image {
 namespace {
+
+enum class Filter : uint8_t { kNearest, kBilinear, kBicubic };
+
+// Whose rounding, and order of passes, a resize has.
+enum class Resizer : uint8_t {
+  kPillow,           // across, then down
+  kPillowTallFirst,  // down first, where that loses over twice as many rows as columns
+  kTorch
+};
+
+struct Method {
+  Filter filter;
+  Resizer resizer;
+};
+
+// How some of the positions along a resized axis are made from those of the original.
+class AxisWeights {
+ public:
+  AxisWeights(Method method, int64_t from, int64_t to, Span wanted);
+
+  Span needed() const { return needed_; }
+
+  // These take a packed view of the `needed` rows or columns, and give one of those wanted.
+  View down(const View& source) const;
+  View across(const View& source) const;
+
+ private:
+  Weights for_kernel() const;
+
+  Span needed_;
+  bool unchanged_;
+  int shift_ = 0;
+  size_t most_taps_ = 0;
+  std::vector<int32_t> first_, taps_, weights_;  // `first_` counts from the start of `needed_`
+};
 
 constexpr int kMostShift = 22;  // Pillow's
 
@@ -24,21 +61,19 @@ int shift_for(double heaviest) {
   return shift;
 }
 
-}  // namespace
-
-AxisWeights::AxisWeights(const Step& step, int64_t from, int64_t to, Span wanted)
+AxisWeights::AxisWeights(Method method, int64_t from, int64_t to, Span wanted)
     : needed_(wanted), unchanged_(from == to) {
   if (unchanged_) return;
   const double scale = static_cast<double>(from) / static_cast<double>(to);
   const double stretch = std::max(scale, 1.0), squeeze = 1 / stretch;
-  const double reach = (step.filter == Filter::kBilinear ? 1 : 2) * stretch;
+  const double reach = (method.filter == Filter::kBilinear ? 1 : 2) * stretch;
   most_taps_ = 2 * static_cast<size_t>(std::ceil(reach)) + 1;
   const auto count = static_cast<size_t>(wanted.length);
   first_.resize(count);
   taps_.resize(count);
 
   // Torch's precision depends on every weight, wanted or not.
-  const Span all = step.resizer == Resizer::kTorch ? Span{0, to} : wanted;
+  const Span all = method.resizer == Resizer::kTorch ? Span{0, to} : wanted;
   std::vector<double> exact((count + 1) * most_taps_);
   double heaviest = 0;
   for (int64_t position = all.start; position < all.stop(); ++position) {
@@ -50,7 +85,7 @@ AxisWeights::AxisWeights(const Step& step, int64_t from, int64_t to, Span wanted
     double *weights = &exact[slot * most_taps_], total = 0;
     for (int64_t tap = 0; tap < taps; ++tap) {
       const double distance = (static_cast<double>(first + tap) - center + 0.5) * squeeze;
-      total += weights[tap] = filter_at(step.filter, distance);
+      total += weights[tap] = filter_at(method.filter, distance);
     }
     for (int64_t tap = 0; tap < taps && total != 0; ++tap) {
       heaviest = std::max(heaviest, weights[tap] /= total);
@@ -61,7 +96,7 @@ AxisWeights::AxisWeights(const Step& step, int64_t from, int64_t to, Span wanted
     }
   }
 
-  shift_ = step.resizer == Resizer::kTorch ? shift_for(heaviest) : kMostShift;
+  shift_ = method.resizer == Resizer::kTorch ? shift_for(heaviest) : kMostShift;
   weights_.resize(count * most_taps_);
   for (size_t i = 0; i < weights_.size(); ++i) {
     weights_[i] = static_cast<int32_t>(exact[i] * (1 << shift_) + (exact[i] < 0 ? -0.5 : 0.5));
@@ -108,13 +143,14 @@ View AxisWeights::across(const View& source) const {
   return result;
 }
 
-bool goes_down_first(const Step& step, Size from, Size to) {
+bool goes_down_first(Method method, Size from, Size to) {
   const int64_t lost_rows = from.height - to.height, lost_cols = from.width - to.width;
-  return step.resizer == Resizer::kPillowTallFirst &&
+  return method.resizer == Resizer::kPillowTallFirst &&
          lost_rows > std::max<int64_t>(2 * lost_cols, 0);
 }
 
-std::vector<int64_t> nearest(const Step& step, int64_t from, int64_t to, Span wanted) {
+// Returns the original position of each one that is wanted.
+Positions nearest(Method method, int64_t from, int64_t to, Span wanted) {
   const double scale = static_cast<double>(from) / static_cast<double>(to);
   const float torch_scale = static_cast<float>(from) / static_cast<float>(to);
   std::vector<int64_t> positions;
@@ -122,10 +158,39 @@ std::vector<int64_t> nearest(const Step& step, int64_t from, int64_t to, Span wa
   for (int64_t position = 0; position < wanted.stop(); ++position, center += scale) {
     if (position < wanted.start) continue;
     const double at =
-        step.resizer == Resizer::kTorch ? static_cast<float>(position) * torch_scale : center;
+        method.resizer == Resizer::kTorch ? static_cast<float>(position) * torch_scale : center;
     positions.push_back(std::min(static_cast<int64_t>(at), from - 1));
   }
   return positions;
+}
+
+// Arguments: the names of the filter and of the resizer.
+Operation resize(const Parameters& given) {
+  const Method method{named<Filter>(given.at<std::string_view>(0), {{"nearest", Filter::kNearest},
+                                                                    {"bilinear", Filter::kBilinear},
+                                                                    {"bicubic", Filter::kBicubic}}),
+                      named<Resizer>(given.at<std::string_view>(1),
+                                     {{"pillow", Resizer::kPillow},
+                                      {"pillow_tall_first", Resizer::kPillowTallFirst},
+                                      {"torch", Resizer::kTorch}})};
+  return [method, from = given.input, to = given.result](const Source& input, const Rect& rect) {
+    if (method.filter == Filter::kNearest) {
+      return pick(input, nearest(method, from.height, to.height, rect.rows),
+                  nearest(method, from.width, to.width, rect.cols));
+    }
+    const AxisWeights rows(method, from.height, to.height, rect.rows);
+    const AxisWeights cols(method, from.width, to.width, rect.cols);
+    const View source = packed(input({rows.needed(), cols.needed()}));
+    return goes_down_first(method, from, to) ? cols.across(rows.down(source))
+                                             : rows.down(cols.across(source));
+  };
+}
+
+}  // namespace
+
+const Family& resize_operations() {
+  static const Family& family = *new Family{{"resize", resize}};
+  return family;
 }
 
 }  // namespace fastcollate::image

@@ -1,4 +1,4 @@
-#include "core/image/geometry.h"
+#include "core/image/planner.h"
 
 #include <algorithm>
 #include <cmath>
@@ -6,25 +6,24 @@
 namespace fastcollate::image {
 namespace {
 
+using namespace std::string_view_literals;
+
 constexpr int kCropAttempts = 10;
-// Beyond this, torch's sizes are no longer exact as floats.
-constexpr int64_t kLongestSide = 1 << 24;
 
 // As Python's round: halves go to the even side.
 int64_t rounded(double value) {
   return std::fabs(value) <= 2 * kLongestSide ? static_cast<int64_t>(std::nearbyint(value)) : -1;
 }
 
+bool is_valid(Size size) {
+  return std::min(size.height, size.width) > 0 && std::max(size.height, size.width) <= kLongestSide;
+}
+
 class Planner {
  public:
-  Planner(Size size, Draws& draws) : size_(size), draws_(draws), crops_(draws.crops) {}
+  Planner(Size size, Draws& draws) : recipe_{{}, size}, draws_(draws), crops_(draws.crops) {}
 
-  bool is_valid() const {
-    return std::min(size_.height, size_.width) > 0 &&
-           std::max(size_.height, size_.width) <= kLongestSide;
-  }
-
-  Geometry finish() { return {std::move(operations_), size_}; }
+  Recipe finish() { return std::move(recipe_); }
 
   bool apply(const Step& step) {
     switch (step.kind) {
@@ -41,9 +40,9 @@ class Planner {
       case Step::Kind::kRandomResizedCrop:
         return random_resized_crop(step);
       case Step::Kind::kFlipAcross:
-        return flip(Operation::Kind::kFlipAcross, step.probability);
+        return flip("flip_across", step.probability);
       case Step::Kind::kFlipDown:
-        return flip(Operation::Kind::kFlipDown, step.probability);
+        return flip("flip_down", step.probability);
       case Step::Kind::kPad:
         return pad(step, step.padding);
     }
@@ -53,38 +52,41 @@ class Planner {
  private:
   int64_t draw_up_to(int64_t most) { return draws_.words[draws_.used++] % (most + 1); }
 
-  bool add(Operation::Kind kind, Size result, int64_t top, int64_t left, const Step& step = {}) {
-    if (!(result == size_)) operations_.push_back({kind, size_, top, left, step});
-    size_ = result;
-    return is_valid();
+  bool add(std::string_view name, Size result, std::initializer_list<Argument> arguments) {
+    if (!is_valid(result)) return false;
+    if (!(result == size_)) recipe_.add(name, result, arguments.begin(), arguments.size());
+    return true;
   }
 
-  bool flip(Operation::Kind kind, float probability) {
+  bool flip(std::string_view name, float probability) {
     const auto fraction = static_cast<float>(draws_.words[draws_.used++] & 0xffffff) / (1 << 24);
-    if (fraction < probability) operations_.push_back({kind, size_});
+    if (fraction < probability) recipe_.add(name, size_, nullptr, 0);
     return true;
   }
 
   bool crop(int64_t top, int64_t left, Size size) {
     return top >= 0 && left >= 0 && top + size.height <= size_.height &&
-           left + size.width <= size_.width && add(Operation::Kind::kCrop, size, top, left);
+           left + size.width <= size_.width && add("crop", size, {top, left});
   }
 
   bool pad(const Step& step, const std::array<int64_t, 4>& padding) {
     const auto [left, top, right, bottom] = padding;
+    if (!(left | top | right | bottom)) return true;
     if (*std::min_element(padding.begin(), padding.end()) < 0) return false;
-    if (step.border == Border::kReflect || step.border == Border::kSymmetric) {
+    if (step.border == "reflect"sv || step.border == "symmetric"sv) {
       if (std::max(left, right) >= size_.width || std::max(top, bottom) >= size_.height)
         return false;
     }
     const Size padded{top + size_.height + bottom, left + size_.width + right};
-    return add(Operation::Kind::kPad, padded, top, left, step);
+    return add("pad", padded,
+               {top, left, std::string_view(step.border), int64_t{step.fill[0]},
+                int64_t{step.fill[1]}, int64_t{step.fill[2]}});
   }
 
   bool resize(const Step& step, Size size) {
     // Some versions of Pillow go down first for these alone.
-    if (step.resizer == Resizer::kPillow && size_.height > 100 * size_.width) return false;
-    return add(Operation::Kind::kResize, size, 0, 0, step);
+    if (step.resizer == "pillow"sv && size_.height > 100 * size_.width) return false;
+    return add("resize", size, {std::string_view(step.filter), std::string_view(step.resizer)});
   }
 
   bool resize_short_side(const Step& step) {
@@ -159,10 +161,10 @@ class Planner {
            resize(step, step.size);
   }
 
-  Size size_;
+  Recipe recipe_;
+  const Size& size_ = recipe_.size;
   Draws& draws_;
   const float* crops_;
-  std::vector<Operation> operations_;
 };
 
 }  // namespace
@@ -173,9 +175,9 @@ size_t Step::most_words() const {
   return kind == Kind::kFlipAcross || kind == Kind::kFlipDown;
 }
 
-std::optional<Geometry> plan(const std::vector<Step>& steps, Size size, Draws& draws) {
+std::optional<Recipe> plan(const std::vector<Step>& steps, Size size, Draws& draws) {
   Planner planner(size, draws);
-  if (!planner.is_valid()) return std::nullopt;
+  if (!is_valid(size)) return std::nullopt;
   for (const Step& step : steps) {
     if (!planner.apply(step)) return std::nullopt;
   }

@@ -1,25 +1,16 @@
-// Turns torchvision's geometric steps into the operations for one image, with the same random
-// draws.
+// Records the usual geometric steps for a whole batch, with torchvision's random draws.
+//
+// This is only a shortcut: for a small image, recording in Python costs more than the pixels do.
+// A new operation needs nothing here.
 #pragma once
 
 #include <array>
 #include <optional>
 #include <vector>
 
-#include "core/image/view.h"
+#include "core/image/render.h"
 
 namespace fastcollate::image {
-
-enum class Filter : uint8_t { kNearest, kBilinear, kBicubic };
-
-// Whose rounding, and order of passes, a resize has.
-enum class Resizer : uint8_t {
-  kPillow,           // across, then down
-  kPillowTallFirst,  // down first, where that loses over twice as many rows as columns
-  kTorch
-};
-
-enum class Border : uint8_t { kConstant, kEdge, kReflect, kSymmetric };
 
 struct Step {
   enum class Kind : uint8_t {
@@ -36,11 +27,10 @@ struct Step {
 
   Kind kind{};
   Size size{};
-  Filter filter{};
-  Resizer resizer{};
+  std::string filter, resizer;
   std::array<int64_t, 4> padding{};  // left, top, right, bottom
   bool pad_if_needed = false;
-  Border border{};
+  std::string border = "constant";
   std::array<uint8_t, 3> fill{};
   float probability = 0;
   std::array<double, 2> ratio{};  // the least and the greatest
@@ -59,22 +49,8 @@ struct Draws {
   size_t used = 0;
 };
 
-struct Operation {
-  enum class Kind : uint8_t { kCrop, kPad, kResize, kFlipAcross, kFlipDown };
-
-  Kind kind;
-  Size input;
-  int64_t top = 0, left = 0;  // cut off, or added
-  Step step = {};             // for its filter or its border
-};
-
-struct Geometry {
-  std::vector<Operation> operations;
-  Size size;  // of the result
-};
-
 // Null where torchvision would refuse an image of this size, or treat it in a special way.
 // `draws` must have `most_words` left for each step.
-std::optional<Geometry> plan(const std::vector<Step>& steps, Size size, Draws& draws);
+std::optional<Recipe> plan(const std::vector<Step>& steps, Size size, Draws& draws);
 
 }  // namespace fastcollate::image

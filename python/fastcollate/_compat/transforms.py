@@ -1,0 +1,43 @@
+"""The private names of torch's modules, torchvision's transforms and Pillow's images."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from . import private
+
+_FEATURE = "transforming images natively"
+# Each is a dict of hooks that every module's call runs, or None if this torch lacks it.
+GLOBAL_HOOKS = [
+    private(f"torch.nn.modules.module:_global_forward_{name}", _FEATURE)
+    for name in ("hooks", "pre_hooks")
+]
+# If a module has one of these, and it is not empty, a call does more than `forward`.
+CALL_ATTRIBUTES = "_forward_hooks", "_forward_pre_hooks", "_compiled_call_impl"
+# Torchvision before 0.21 has these names for ``make_params`` and ``transform``.
+OLD_METHODS = "_get_params", "_transform"
+# A v2 constructor derives these from `fill` and `ratio`, and the step then reads only them.
+FILL, LOG_RATIO = "_fill", "_log_ratio"
+
+
+def parameter_function(step: object) -> Callable[[list[object]], dict[str, Any]]:
+    """Returns the method with which a v2 transform draws its parameters."""
+    name = "make_params" if hasattr(step, "make_params") else OLD_METHODS[0]
+    method: Callable[[list[object]], dict[str, Any]] = getattr(step, name)
+    return method
+
+
+def paste_into_array(
+    image: Any, corner: tuple[int, ...], size: tuple[int, int]
+) -> NDArray[np.uint8]:
+    """Returns a rectangle of a loaded grey or RGB image. ``tobytes`` would copy it three times."""
+    from PIL import Image
+
+    (top, left), (height, width) = corner, size
+    mode, bands = ("L", 1) if image.mode == "L" else ("RGBX", 4)
+    array = np.empty((height, width, bands), np.uint8)
+    mapped = Image.frombuffer(mode, (width, height), array, "raw", mode, 0, 1)
+    mapped.im.paste(image.im, (-left, -top, image.width - left, image.height - top))
+    return array

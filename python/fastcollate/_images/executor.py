@@ -1,0 +1,184 @@
+"""Executes recipes. It draws no random number, and never touches a generator.
+
+Consecutive operations that have kernels form a *run*, which the engine does in one pass. The
+library's functions do the others. Whatever the user's code or the library gets to see has the
+strides that the library would have given it, since noise and convolutions depend on those.
+"""
+
+import itertools
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from .. import _core
+from .._batch.row_threads import RowThreadPool
+from .._memory import fallbacks
+from . import pillow
+from .kinds import Pillow, Size, pixels_of
+from .recipe import LOOK_UP, Operation, Recipe, Source, identity, source_of
+
+ONE_THREAD = _core.Target(1)
+_MOST_LAYOUTS = 1024
+# Whether the library's result is interleaved, by `_layout_key`. None: it is a view, or has gaps.
+_layouts: dict[Hashable, bool | None] = {}
+
+
+class Job(NamedTuple):
+    """A run, and the (C, H, W) array that gets its result."""
+
+    source: Source
+    run: Sequence[Operation]
+    destination: object
+
+
+def _for_engine(job: Job) -> tuple[object, ...]:
+    source, run, destination = job
+    pixels, kind = source.pixels, source.kind
+    operations = [each for each in run if each.kernel != LOOK_UP]
+    if pixels is None:  # Copy only what a leading crop keeps.
+        crop = operations.pop(0) if operations and operations[0].kernel == "crop" else None
+        corner, size = (crop.arguments, crop.size) if crop else ((0, 0), source.size)
+        pixels = pillow.export(source.load(), corner, size)
+    table = run[-1].table if run else identity(kind)
+    return pixels, kind.is_tensor, operations, table.entries, destination
+
+
+def render(
+    jobs: Sequence[Job],
+    target: _core.Target = ONE_THREAD,
+    batch_bytes: int = 0,
+) -> None:
+    """Does the jobs in the engine, on the target's threads."""
+    for index in _core.render_images(tuple(map(_for_engine, jobs)), batch_bytes, target):
+        source, run, destination = jobs[index]
+        render([Job(with_pillows_pixels(source), run, destination)])
+
+
+def with_pillows_pixels(source: Source) -> Source:
+    """Returns the source as Pillow decodes it. That takes JPEGs in which we find damage."""
+    fallbacks.count("image decoded by Pillow", "it is damaged")
+    loaded = source_of(source.load())
+    if loaded is None or (loaded.kind, loaded.size) != (source.kind, source.size):
+        raise OSError("an image file changed while it was being read")
+    return loaded
+
+
+def render_all(
+    jobs: Sequence[Job], target: _core.Target, threads: RowThreadPool, batch_bytes: int
+) -> None:
+    """Does the jobs on all threads. Each thread copies Pillow's pixels as it needs them."""
+    if all(job.source.pixels is not None for job in jobs):
+        render(jobs, target, batch_bytes)
+    else:
+        threads.run(len(jobs), lambda index: render([jobs[index]], ONE_THREAD, batch_bytes))
+
+
+def strides_of(channels: int, size: Size, interleaved: bool) -> tuple[int, int, int]:
+    height, width = size
+    return (1, width * channels, channels) if interleaved else (height * width, width, 1)
+
+
+def _layout_of(pixels: torch.Tensor) -> bool | None:
+    """Returns whether the channels are interleaved, or None if the strides are unusual."""
+    (channels, height, width), strides = pixels.shape, pixels.stride()
+    for interleaved in (False, True):
+        if strides == strides_of(channels, (height, width), interleaved):
+            return interleaved
+    return None
+
+
+def _layout_key(source: Source, run: Sequence[Operation]) -> Hashable | None:
+    """Returns all that the library's strides depend on, or None if that is unclear."""
+    key: list[object] = [source.kind]
+    if isinstance(source.pixels, torch.Tensor):
+        key.append(_layout_of(source.pixels))
+    elif isinstance(source.pixels, np.ndarray) and source.is_loaded:
+        key.append(source.pixels.flags.c_contiguous or None)
+    if None in key:
+        return None
+    height, width = source.size
+    for _, (rows, cols), _, function, table, _ in run:
+        if table.kind.form is not Pillow:
+            key += function, rows == height, cols == width, height == 1, width == 1
+            key += rows == 1, cols == 1
+        height, width = rows, cols
+    return tuple(key)
+
+
+def known_layout(source: Source, run: Sequence[Operation]) -> bool | None:
+    """Returns whether the library's result is interleaved, or None if we cannot make its like."""
+    return _layouts.get(_layout_key(source, run))
+
+
+def _by_library(source: Source, run: Sequence[Operation]) -> object:
+    image = source.load()
+    for operation in run:
+        image = operation.function(image, operation)
+    return image
+
+
+def _learn_layout(source: Source, run: Sequence[Operation]) -> object:
+    """Has the library do a run, and notes its result's layout for similar runs."""
+    image = _by_library(source, run)
+    if (key := _layout_key(source, run)) is not None and key not in _layouts:
+        if len(_layouts) >= _MOST_LAYOUTS:
+            _layouts.clear()
+        pixels, original = pixels_of(image), source.pixels
+        if isinstance(original, torch.Tensor):
+            is_view = pixels.untyped_storage() is original.untyped_storage()
+        else:  # Only a tensor of bytes can be a view of an ndarray.
+            is_view = source.is_loaded and original is not None and run[-1].table.keeps_values
+        _layouts[key] = None if is_view else _layout_of(pixels)
+    return image
+
+
+def _execute_run(source: Source, run: Sequence[Operation]) -> object:
+    kind, size = (run[-1].table.kind, run[-1].size) if run else (source.kind, source.size)
+    # On an image that exists, the library crops and flips as fast as we could copy it.
+    only_moves = kind == source.kind and all(
+        each.kernel != "resize" and each.table.keeps_values for each in run
+    )
+    if kind.form is np.ndarray or (only_moves and source.is_loaded):
+        return _by_library(source, run)
+    if kind.form is Pillow:
+        pixels = np.empty((*size, 1 if kind.channels == 1 else 4), np.uint8)
+        render([Job(source, run, pixels.transpose(2, 0, 1))])
+        keeps_info = all(each.table.kind.form is Pillow and each.kernel != "pad" for each in run)
+        return pillow.image_from(pixels, source.info() if keeps_info else {})
+    if (interleaved := known_layout(source, run)) is None:
+        return _learn_layout(source, run)
+    strides = strides_of(kind.channels, size, interleaved)
+    tensor = torch.empty_strided((kind.channels, *size), strides, dtype=kind.dtype)
+    render([Job(source, run, tensor)])
+    return kind.wrap(tensor)
+
+
+def _has_kernel(operation: Operation) -> bool:
+    return operation.kernel is not None
+
+
+def is_one_run(recipe: Recipe) -> bool:
+    """Returns whether the engine alone can write the recipe's result to a tensor."""
+    table = recipe.table
+    return bool(table.entries and table.kind.is_tensor and all(map(_has_kernel, recipe.operations)))
+
+
+def execute(recipe: Recipe) -> object:
+    """Returns the real image that the recipe stands for, with the library's type and strides."""
+    source, operations = recipe.source, recipe.operations
+    if all(map(_has_kernel, operations)):
+        return _execute_run(source, operations) if operations or source.is_plain else source.load()
+    image = None
+    for has_kernels, group in itertools.groupby(operations, _has_kernel):
+        if has_kernels:
+            start = source if image is None else source_of(image)
+            assert start is not None  # The operation before it has kept the kind.
+            image = _execute_run(start, list(group))
+            continue
+        image = execute(Recipe(source)) if image is None else image
+        for operation in group:
+            fallbacks.count("image operation left to its library", operation.cause)
+            image = operation.function(image, operation)
+    return image

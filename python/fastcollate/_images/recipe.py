@@ -1,0 +1,148 @@
+"""A recipe is one image's source and its operations, with every parameter already drawn.
+
+*Recording* a step makes its random draws and adds operations. It touches no pixels, and it runs in
+sample order on the calling thread. *Executing* a recipe draws nothing, so any thread may do that.
+
+Each operation can be done by its library's function. Most also name a kernel in
+csrc/core/image/ops, which gives the same pixels. To add an operation, write its kernel there, and
+a recorder in `_integrations` that calls `Recipe.add` with the kernel's name.
+"""
+
+import copy
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from .. import _core
+from .._errors import Declined
+from .kinds import Kind, Pillow, Size, inspect, pixels_of
+
+# Does an operation on a real image, as the library does. It must neither draw nor raise.
+LibraryCall = Callable[[Any, "Operation"], object]
+LOOK_UP = "look_up"  # the kernel that maps values through a `Table`, as the result is written
+_KERNELS_THAT_KEEP_VALUES = "crop", "flip_across", "flip_down"  # These commute with any table.
+
+
+class Table:
+    """What some consecutive steps, which map each value on its own, make of the 256 bytes.
+
+    The user's own steps compute the entries, so those have the library's very bits.
+
+    Attributes:
+        kind: The kind of image that the steps give.
+        entries: The table for the engine, or None if the steps did not start from bytes.
+    """
+
+    def __init__(self, ramp: object, kind: Kind, from_bytes: bool) -> None:
+        self._ramp, self.kind = ramp, kind
+        values = pixels_of(ramp)
+        self.is_interleaved = kind.channels > 1 and values.stride(0) == 1
+        data = values.flatten().view(torch.uint8).numpy().tobytes()
+        self.entries = _core.ImageTable(data, kind.channels) if from_bytes else None
+        self.keeps_values = self.entries is not None and self.entries.keeps_values
+
+    def followed_by(self, step: Callable[[object], object]) -> "Table":
+        """Returns the table of these steps and one more, or raises `Declined`."""
+        ramp = copy.deepcopy(self._ramp)
+        try:
+            ramp = step(ramp)
+        except Exception as error:  # The step will raise it again, for the real image.
+            raise Declined(f"raises {type(error).__name__} for this kind of image") from None
+        found = inspect(ramp)
+        if found is None or (found[0].channels, found[1]) != (self.kind.channels, (16, 16)):
+            raise Declined("does not give a grey or colour image for this input")
+        if found[0].dtype.is_complex:
+            raise Declined("gives complex numbers")
+        return Table(ramp, found[0], self.entries is not None)
+
+
+@functools.cache
+def identity(kind: Kind) -> Table:
+    """Returns the table of an image to which nothing has been done yet."""
+    ramp = torch.arange(256).to(kind.dtype).view(1, 16, 16).repeat(kind.channels, 1, 1)
+    return Table(kind.wrap(ramp), kind, kind.dtype is torch.uint8)
+
+
+class Operation(NamedTuple):
+    """One thing that is done to an image. The engine reads the first three fields."""
+
+    kernel: str | None  # None if the library has to do it
+    size: Size  # of the result
+    arguments: tuple[Any, ...]  # integers, floats and names
+    function: LibraryCall
+    table: Table  # the values and the kind of the result, counted from the last library call
+    cause: str = ""  # why there is no kernel
+
+
+class Source(NamedTuple):
+    """An image that a recipe starts from. Reading it can no longer fail."""
+
+    kind: Kind
+    size: Size
+    pixels: object  # a JPEG or an array for the engine, or None if Pillow holds them
+    load: Callable[[], Any]  # returns the image as the user's code would get it
+    info: Callable[[], dict[str, object]] = dict  # returns Pillow's metadata
+    is_plain: bool = False  # whether the engine can make an image just like the one of `load`
+    held_bytes: int = 0  # the memory that it takes until it is executed
+
+    @property
+    def is_loaded(self) -> bool:
+        return self.pixels is None or self.kind.form is not Pillow
+
+
+def source_of(image: Any) -> Source | None:
+    """Returns a real image as a source, or None if it is not a grey or colour image."""
+    if (found := inspect(image)) is None:
+        return None
+    kind, size = found
+    if kind.form is Pillow:
+        image.load()  # on this thread, since images that are only opened may share a file
+        held = 4 * size[0] * size[1]
+        return Source(kind, size, None, lambda: image, lambda: image.info, held_bytes=held)
+    is_subclass = kind.is_tensor and kind.form is not torch.Tensor
+    return Source(kind, size, pixels_of(image) if is_subclass else image, lambda: image)
+
+
+class Recipe:
+    """A source and its operations. `size` and `table` describe the result."""
+
+    __slots__ = "operations", "size", "source", "table"
+
+    def __init__(self, source: Source) -> None:
+        self.source, self.size, self.table = source, source.size, identity(source.kind)
+        self.operations: list[Operation] = []
+
+    def copy(self) -> "Recipe":
+        other = copy.copy(self)
+        other.operations = self.operations.copy()
+        return other
+
+    def add(
+        self,
+        kernel: str,
+        size: Size,
+        arguments: tuple[object, ...],
+        function: LibraryCall,
+        cause: str = "",
+    ) -> None:
+        """Adds an operation that keeps the kind. With a `cause`, the library will do it."""
+        table = self.table
+        if not table.keeps_values and not (table.entries and kernel in _KERNELS_THAT_KEEP_VALUES):
+            cause = f"{kernel} has no kernel once the values are not the original bytes"
+        if cause:
+            table = self.table = identity(table.kind)
+        self.size = size
+        operation = Operation(None if cause else kernel, size, arguments, function, table, cause)
+        self.operations.append(operation)
+
+    def add_mapping(self, table: Table, function: LibraryCall) -> None:
+        """Adds a step that maps each value on its own. `table` follows on from this recipe's."""
+        if table.entries is not None:
+            operation = Operation(LOOK_UP, self.size, (), function, table)
+        else:
+            cause = "mapping values has no kernel once they are not bytes"
+            operation = Operation(None, self.size, (), function, identity(table.kind), cause)
+        self.table = operation.table
+        self.operations.append(operation)

@@ -1,0 +1,226 @@
+"""Recording and executing: hand-overs, guards, trust, damaged files and the deferred image."""
+
+import functools
+import threading
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from torch.utils.data import DataLoader
+
+import fastcollate
+from fastcollate import Collate, Transform
+from fastcollate._images import batch, executor, resizing, sources, steps
+from fastcollate._images.deferred import DeferredImage
+from fastcollate._images.recipe import Recipe, source_of
+from pictures import (
+    assert_same_image,
+    encoded,
+    needs_torchvision,
+    opened,
+    picture,
+    seeded,
+    to_floats,
+    torchvision,
+    training,
+    v1,
+    v2,
+)
+from support import Counts, assert_same
+
+pytestmark = needs_torchvision
+IMAGES = [picture(150, 170, seed) for seed in range(4)]
+
+
+@pytest.fixture
+def folder(tmp_path):
+    (tmp_path / "a").mkdir()
+    for number, image in enumerate(IMAGES):
+        (tmp_path / "a" / f"{number}.jpg").write_bytes(encoded(image))
+    return functools.partial(torchvision.datasets.ImageFolder, tmp_path)
+
+
+def assert_loads_alike(dataset, fast=None):
+    fast = fast or fastcollate.optimize(DataLoader(dataset, 4))
+    assert_same(seeded(list, fast), seeded(list, DataLoader(dataset, 4)))
+
+
+@pytest.mark.parametrize("position", range(5))
+@pytest.mark.parametrize("version", [v1, v2], ids=["v1", "v2"])
+def test_unknown_step_gets_the_same_image_between_the_same_draws(folder, version, position):
+    seen = []
+
+    def unknown(image):
+        details = image.stride() if torch.is_tensor(image) else image.info
+        seen.append((type(image), details, np.array(image).tobytes(), torch.rand(()).item()))
+        return image
+
+    transform = training(version)
+    transform.transforms.insert(position, unknown)
+    assert_loads_alike(folder(transform))
+    assert seen[:4] == seen[4:]
+
+
+def test_step_that_refills_one_image_is_read_in_its_turn(folder):
+    canvas = Image.new("RGB", (30, 30))
+    assert_loads_alike(folder(v1.Compose([lambda x: canvas.paste(x) or canvas, v1.ToTensor()])))
+
+
+@pytest.mark.parametrize("name", ["lanczos", "floats"])
+def test_operation_without_a_kernel_is_recorded_and_explained(folder, capsys, name):
+    lanczos = v1.RandomResizedCrop(9, interpolation=v1.InterpolationMode.LANCZOS)
+    chosen = {"lanczos": [lanczos, v1.ToTensor()], "floats": [v1.ToTensor(), v1.Resize(9)]}[name]
+    dataset, counted = folder(v1.Compose(chosen)), Counts()
+    assert_loads_alike(dataset, fastcollate.optimize(DataLoader(dataset, 4), explain=True))
+    assert counted.fallbacks("image operation left to its library")
+    assert not counted.fallbacks(batch.ONE_BY_ONE)
+    said = capsys.readouterr().out
+    assert "not native: the library runs" in said
+    assert "transformed natively" not in said
+
+
+@pytest.mark.parametrize(
+    "place",
+    [
+        lambda: (v1.RandomHorizontalFlip, "forward", lambda self, image: image),
+        lambda: (v1.functional, "hflip", lambda image: image),
+        lambda: (v1.functional, "normalize", lambda tensor, *_: tensor),
+        lambda: (v1.Compose, "__call__", lambda self, image: torch.zeros(1)),
+        lambda: (Image.Image, "transpose", lambda self, method: self),
+        lambda: (Image, "open", lambda file, opens=Image.open: opens(file).rotate(180)),
+        lambda: (torch, "rand", lambda *size: torch.ones(*size)),
+    ],
+)
+def test_patch_after_the_first_batch_counts(folder, place):
+    fast = fastcollate.optimize(DataLoader(dataset := folder(training()), 4))
+    list(fast)
+    with mock.patch.object(*place()):
+        assert_loads_alike(dataset, fast)
+    counted = Counts()
+    assert_loads_alike(dataset, fast)
+    assert not counted.fallbacks(batch.ONE_BY_ONE)
+
+
+def test_edits_in_place_and_derived_settings_count(folder):
+    crop, mean = v2.RandomCrop(180, pad_if_needed=True), torch.zeros(3)
+    chosen = [crop, *to_floats(v2)[:2], v1.Normalize(mean, [1, 1, 1]), v2.ToPureTensor()]
+    fast = fastcollate.optimize(DataLoader(dataset := folder(v2.Compose(chosen)), 4))
+    for edit in (
+        lambda: setattr(crop, "fill", 200),
+        lambda: mean.add_(1),
+        lambda: chosen[3].std.__setitem__(0, 2),
+    ):
+        list(fast)
+        edit()
+        assert_loads_alike(dataset, fast)
+
+
+def test_pillows_constant_for_a_filter_is_native(folder):
+    counted = Counts()
+    assert_loads_alike(folder(v2.Compose([v2.Resize((8, 8), Image.BICUBIC), v2.PILToTensor()])))
+    assert not counted.fallbacks(batch.ONE_BY_ONE)
+    assert not counted.fallbacks("image operation left to its library")
+
+
+def test_pillow_that_rounds_differently_loses_only_its_resize(folder, monkeypatch):
+    resize = Image.core.new("L", (1, 1)).__class__.resize
+
+    def rounding_otherwise(self, size, resample=None):  # only when it shrinks to that size
+        result = self._new(resize(self.im, size, resample, (0, 0, *self.size)))
+        return result.point(lambda x: x | 1) if size[0] == 24 < self.width else result
+
+    as_built = type(resize_in := rounding_otherwise)(
+        resize_in.__code__, vars(Image), closure=resize_in.__closure__
+    )
+    monkeypatch.setattr(Image.Image, "resize", as_built)
+    monkeypatch.setattr(resizing._RESIZING, "answers", {})
+    monkeypatch.setattr(steps._STEPS, "answers", {})
+    counted = Counts()
+    assert_loads_alike(folder(training()))
+    assert counted.fallbacks("image operation left to its library")
+    assert not counted.fallbacks(batch.ONE_BY_ONE)
+
+
+def test_bug_of_ours_is_not_reported_as_a_fallback(folder, monkeypatch):
+    monkeypatch.setattr(executor, "_for_engine", mock.Mock(side_effect=NameError("ours")))
+    with pytest.raises(NameError, match="ours"):
+        list(fastcollate.optimize(DataLoader(folder(training(), abs), 4)))
+
+
+def with_bad_table(image):
+    data = bytearray(encoded(image))
+    start = data.index(b"\xff\xc4") + 5
+    data[start], data[start + 2] = 3, data[start + 2] - 3  # more codes of one bit than there are
+    return bytes(data)
+
+
+DAMAGES = {
+    "png": lambda image: encoded(image, "PNG")[:2000],
+    "progressive": lambda image: encoded(image, progressive=True)[:2000],
+    "table": with_bad_table,
+    "photoshop": lambda image: (
+        b"\xff\xd8\xff\xed\x00\x16Photoshop 3.0\x008BIM\x04\x04" + encoded(image)[2:]
+    ),
+}
+
+
+@pytest.mark.parametrize("labelled", [False, True])
+@pytest.mark.parametrize("damage", DAMAGES)
+def test_damaged_file_stops_the_draws_where_torch_stops_them(folder, damage, labelled):
+    draws = []
+
+    def label(value):  # The other thread stands for the training loop.
+        (other := threading.Thread(target=lambda: draws.append(torch.rand(()).item()))).start()
+        other.join()
+        return value
+
+    dataset = folder(training(), label if labelled else None)
+    with open(dataset.samples[2][0], "wb") as file:
+        file.write(DAMAGES[damage](IMAGES[0]))
+    theirs = seeded(list, DataLoader(dataset, 4))
+    assert_same(seeded(list, fastcollate.optimize(DataLoader(dataset, 4))), theirs)
+    assert draws[: len(draws) // 2] == draws[len(draws) // 2 :]
+
+
+def test_files_that_wait_are_bounded(monkeypatch):
+    files = [encoded(image, format) for image in IMAGES for format in ("JPEG", "PNG")] * 3
+    monkeypatch.setattr(batch, "_BYTES_FOR_A_THREAD", 1)
+    loads = mock.Mock(wraps=sources.pillow.open_rgb)
+    monkeypatch.setattr(sources.pillow, "open_rgb", loads)
+    ahead = []
+    transform = v1.Compose([training(), lambda x: ahead.append(loads.call_count) or x])
+    sources.decoder_obstacle()
+    ours = seeded(Collate(default=Transform(transform), threads=1), files)
+    assert max(np.diff(ahead[2:])) == 1
+    assert_same(ours, seeded(lambda: torch.stack([transform(opened(each)) for each in files])))
+
+
+def test_direct_call_does_what_the_transform_does():
+    transform = v2.Compose([v2.RandomCrop(32), v2.PILToTensor()])
+    assert_same(seeded(Transform(transform), IMAGES[:2]), seeded(transform, IMAGES[:2]))
+    assert Transform(lambda *, image, self: (image, self))(image=1, self=2) == (1, 2)
+
+
+@pytest.mark.parametrize("loader", [DataLoader, fastcollate.DataLoader])
+def test_as_the_collate_function_it_still_makes_a_batch(loader):
+    transform = v2.Compose([v2.RandomCrop(32), v2.PILToTensor()])
+    expected = DataLoader(IMAGES, 4, collate_fn=lambda x: torch.stack(list(map(transform, x))))
+    ours = loader(IMAGES, 4, collate_fn=Transform(transform))
+    for each in (ours, fastcollate.optimize(ours)):
+        assert_same(seeded(list, each), seeded(list, expected))
+
+
+def test_deferred_image_extends_its_recipe_until_pixels_are_needed():
+    def steps_of(image):
+        cropped = image.crop((3, 5, 160, 90)).transpose(Image.Transpose.FLIP_TOP_BOTTOM)
+        return cropped.resize((40, 30)).resize((21, 20), Image.Resampling.LANCZOS)
+
+    deferred, expected = steps_of(DeferredImage(Recipe(source_of(IMAGES[0])))), steps_of(IMAGES[0])
+    assert (type(deferred), deferred.size, deferred.mode) == (DeferredImage, (21, 20), "RGB")
+    assert_same_image(deferred.crop((-1, 0, 30, 9)), expected.crop((-1, 0, 30, 9)))
+    assert type(deferred) is Image.Image
+    assert deferred == expected
+    transform = v2.Compose([v2.Resize(None, max_size=50), v2.PILToTensor()])
+    assert_same(Transform(transform)(IMAGES[0]), transform(IMAGES[0]))
