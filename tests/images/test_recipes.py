@@ -224,3 +224,9 @@ def test_deferred_image_extends_its_recipe_until_pixels_are_needed():
     assert deferred == expected
     transform = v2.Compose([v2.Resize(None, max_size=50), v2.PILToTensor()])
     assert_same(Transform(transform)(IMAGES[0]), transform(IMAGES[0]))
+
+
+@pytest.mark.parametrize("kept", [torch.zeros(2, 3, 150, 170), np.zeros((2, 3, 150, 170), "f")])
+def test_result_that_the_step_keeps_is_read_when_torch_would_stack_it(folder, kept):
+    transform = v1.Compose([v1.ToTensor(), lambda image: torch.as_tensor(kept[1]).copy_(image)])
+    assert_loads_alike(folder(transform))

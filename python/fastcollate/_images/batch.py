@@ -4,7 +4,7 @@ Images are opened ahead into a *window*, which holds a bounded number of bytes. 
 recorded in sample order, and its recipes are executed on all threads.
 """
 
-import functools
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -17,13 +17,14 @@ from .._batch.row_threads import RowThreadPool
 from .._errors import add_context
 from .._memory import fallbacks
 from . import executor, pillow, planner
-from .kinds import Kind, Size
+from .kinds import Kind, Size, inspect
 from .pipeline import Pipeline, unusual_settings
 from .recipe import Recipe, Source
 from .sources import Images, Resources
 
 _BYTES_FOR_A_THREAD = 8 << 20  # of files and decoded images that wait
 _MOST_PLANNED_PIXELS = 128 * 128  # of a PIL image, which the planner needs a whole copy of
+_LEAST_EARLY_BYTES = 64 << 10  # of a result that is worth copying to its row at once
 ONE_BY_ONE = "images transformed one by one"
 
 
@@ -161,15 +162,14 @@ class ImageBatch:
             pipeline = self._groups[self._owners[row]].pipeline
             try:
                 if self._obstacle:
-                    result = functools.reduce(lambda x, s: s.function(x), pipeline.steps, value)
-                else:
-                    result = pipeline.record(value, self._causes)
-                if not isinstance(result, Recipe):
-                    self._others[row] = result
-                elif result.source is value and len(window) > 1:
-                    waiting[row] = result
-                else:  # The user's code has made its source, and may yet change that.
-                    self._execute({row: result})
+                    self._others[row] = pipeline.run_as_it_is(value)
+                elif (recipe := self._record(row, pipeline, value)) and recipe.source is value:
+                    waiting[row] = recipe
+                elif recipe:  # The user's code has made its source, and may yet change that.
+                    self._execute({row: recipe})
+                recipe = None
+                if row in self._others and not (self._is_shown or self._obstacle):
+                    self._move_to_row(row)
             except Exception as error:
                 self._add_context(error, row)
                 raise
@@ -177,6 +177,34 @@ class ImageBatch:
                 self._after_row(row)
         if waiting:
             self._execute(waiting)
+
+    def _record(self, row: int, pipeline: Pipeline, value: object) -> Recipe | None:
+        """Returns the row's recipe, or keeps its result if that is real already."""
+        result = pipeline.record(value, self._causes)
+        if isinstance(result, Recipe):
+            return result
+        self._others[row] = result
+        return None
+
+    def _move_to_row(self, row: int) -> None:
+        """Copies a large result while it is in the cache, so that the next can reuse its memory.
+
+        If anything else refers to that memory, it may change before torch would have stacked it.
+        The result then stays as it is.
+        """
+        result = self._others[row]
+        if type(result) is not torch.Tensor or not (found := inspect(result)):
+            return
+        if result.nbytes < _LEAST_EARLY_BYTES or not result.untyped_storage().resizable():
+            return  # Memory that cannot be resized is borrowed, such as from NumPy.
+        if not self._fits(*found, False):
+            return
+        self._images[row].copy_(result)
+        memory, dtype = weakref.ref(result.untyped_storage()), result.dtype
+        place = result.storage_offset(), result.shape, result.stride()
+        del result, self._others[row]
+        if (storage := memory()) is not None:
+            self._others[row] = torch.empty(0, dtype=dtype).set_(storage, *place)
 
     def _execute(self, recipes: dict[int, Recipe]) -> None:
         jobs, rest = [], []

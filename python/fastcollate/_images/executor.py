@@ -21,6 +21,7 @@ from .recipe import LOOK_UP, Operation, Recipe, Source, identity, source_of
 
 ONE_THREAD = _core.Target(1)
 _MOST_LAYOUTS = 1024
+_MOST_TINY_PIXELS = 96 * 96  # Pillow resizes such an image faster than we can hand it back.
 # Whether the library's result is interleaved, by `_layout_key`. None: it is a view, or has gaps.
 _layouts: dict[Hashable, bool | None] = {}
 
@@ -138,9 +139,10 @@ def _execute_run(source: Source, run: Sequence[Operation]) -> object:
     kind, size = (run[-1].table.kind, run[-1].size) if run else (source.kind, source.size)
     # On an image that exists, the library crops and flips as fast as we could copy it.
     only_moves = kind == source.kind and all(
-        each.kernel != "resize" and each.table.keeps_values for each in run
+        each.kernel in ("crop", "flip_across", "flip_down", "pad") for each in run
     )
-    if kind.form is np.ndarray or (only_moves and source.is_loaded):
+    is_tiny = kind.form is Pillow and source.size[0] * source.size[1] <= _MOST_TINY_PIXELS
+    if kind.form is np.ndarray or (source.is_loaded and (only_moves or is_tiny)):
         return _by_library(source, run)
     if kind.form is Pillow:
         pixels = np.empty((*size, 1 if kind.channels == 1 else 4), np.uint8)

@@ -68,6 +68,12 @@ class Pipeline:
             value, recipe = step.function(value if recipe is None else execute(recipe)), None
         return value if recipe is None else recipe
 
+    def run_as_it_is(self, value: object) -> object:
+        """Returns the result of calling each step, with nothing recorded."""
+        for step in self.steps:
+            value = step.function(value)
+        return value
+
     def program(self, kind: Kind) -> Program | None:
         """Returns the native planner's program, or None unless that makes the finished tensor."""
         if kind not in self._programs:

@@ -89,6 +89,7 @@ class Source(NamedTuple):
 
     @property
     def is_loaded(self) -> bool:
+        """Whether `load` costs nothing."""
         return self.pixels is None or self.kind.form is not Pillow
 
 

@@ -1,7 +1,7 @@
 """The public `Transform`."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -24,6 +24,17 @@ from .sources import Resources, images_of, is_file, opened, stored_file
 _FOR_ONE_IMAGE = Resources(ONE_THREAD, RowThreadPool(1), 0)
 
 
+class _Planned(NamedTuple):
+    transform: object
+    guards: Guards
+    pipeline: Pipeline
+
+
+# These serve code that wraps one transform anew for each image. They hold none of the user's steps.
+_recent: dict[int, _Planned] = {}
+_MOST_RECENT = 16
+
+
 class Transform(routing.ValueRule):
     """A rule that does what a torchvision transform does, with the same pixels and random draws.
 
@@ -39,7 +50,7 @@ class Transform(routing.ValueRule):
         transform: A v1 or v2 transform. Later changes to it count.
     """
 
-    _planned: tuple[object, Guards, Pipeline] | None = None  # and the transform that it is for
+    _planned: _Planned | None = None
 
     def __init__(self, transform: Callable[..., object]) -> None:
         if not callable(transform) or isinstance(transform, type):
@@ -49,15 +60,21 @@ class Transform(routing.ValueRule):
     def __repr__(self) -> str:
         return f"Transform({self.transform!r})"
 
-    def __getstate__(self) -> dict[str, object]:
-        return {name: value for name, value in vars(self).items() if name != "_planned"}
+    def _derived_attributes(self) -> set[str]:
+        return {*super()._derived_attributes(), "_planned"}
 
     def _pipeline(self) -> Pipeline:
-        planned = self._planned
-        if planned is None or planned[0] is not self.transform or not planned[1].hold():
+        transform = self.transform
+        planned = self._planned or _recent.get(id(transform))
+        if planned is None or planned.transform is not transform or not planned.guards.hold():
             guards = Guards()
-            planned = self._planned = self.transform, guards, Pipeline(self.transform, guards)
-        return planned[2]
+            planned = _Planned(transform, guards, Pipeline(transform, guards))
+            if len(_recent) >= _MOST_RECENT:
+                _recent.clear()
+            if all(step.is_known for step in planned.pipeline.steps):
+                _recent[id(transform)] = planned
+        self._planned = planned
+        return planned.pipeline
 
     @eager
     def __call__(self, /, *inputs: object, **keywords: object) -> Any:
