@@ -63,7 +63,7 @@ class BatchBuffer:
                 fields[path] = BufferRows(field, rows, target)
         return cls(fields, storing)
 
-    def store(self, row: int, sample: Any) -> Any:
+    def store(self, row: int, sample: object) -> Any:
         """Returns the sample with `IN_COLUMN` in place of each array that went to its row."""
         exact = self._exact
         if exact and self.storing is Storing.NOTHING:
@@ -77,13 +77,13 @@ class BatchBuffer:
                 marks[path] = IN_COLUMN
         return _tree.replace(sample, marks)
 
-    def finish(self, samples: list[Any]) -> BatchSkeleton:
+    def finish(self, samples: list[object]) -> BatchSkeleton:
         """For what `store` returned. A field that some did not fit goes back into the samples."""
         count = len(samples)
         if self.fields and all(sample is samples[0] for sample in samples):
             samples = samples[:1]
         columns: dict[_tree.Path, NativeColumn] = {}
-        returned: dict[int, dict[_tree.Path, Any]] = {}  # by row
+        returned: dict[int, dict[_tree.Path, object]] = {}  # by row
         for path, field in self.fields.items():
             stored = [r for r, each in enumerate(samples) if _tree.find(each, path) is IN_COLUMN]
             if len(stored) == len(samples):

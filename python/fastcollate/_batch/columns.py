@@ -40,7 +40,7 @@ class NativeColumn(Sequence[Any]):
         """Returns the values for code that may keep them or write to them."""
         return self
 
-    def specimen(self) -> Any:
+    def specimen(self) -> object:
         """Returns a value with the type and rank of the first, which may be cheaper to make."""
         return self[0]
 

@@ -46,7 +46,7 @@ class ValueType(NamedTuple):
 
 
 @functools.lru_cache(256)
-def _specimen(kind: ValueType) -> Any:
+def _specimen(kind: ValueType) -> object:
     with modes.unwatched():
         return kind.of(torch.zeros((1,) * (kind.rank + 1), dtype=kind.dtype, device="cpu"))[0]
 
@@ -158,7 +158,7 @@ class Selection(NativeColumn):
                 self._values = self.views() if self.views else self._copies()
         return self._values
 
-    def _copies(self) -> list[Any]:
+    def _copies(self) -> list[object]:
         if self._is_even():
             rows = self.stacked(placement.choose(False)) if self.kind.keeps_format else None
             return self.kind.of(self._flat() if rows is None else rows)

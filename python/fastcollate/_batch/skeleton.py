@@ -27,7 +27,7 @@ class BatchSkeleton(NamedTuple):
     rows: int
 
     @classmethod
-    def of_fields(cls, fields: Mapping[Any, NativeColumn], rows: int) -> "BatchSkeleton":
+    def of_fields(cls, fields: Mapping[object, NativeColumn], rows: int) -> "BatchSkeleton":
         """Returns the skeleton of samples that are dicts of those fields."""
         paths = zip(fields)  # Each is a tuple of one key.
         columns: dict[_tree.Path, NativeColumn] = dict(zip(paths, fields.values(), strict=True))
@@ -40,7 +40,7 @@ class BatchSkeleton(NamedTuple):
         depth = len(path)
         return {at[depth:]: column for at, column in self.columns.items() if at[:depth] == path}
 
-    def restore(self, part: Column, path: _tree.Path = ()) -> list[Any]:
+    def restore(self, part: Column, path: _tree.Path = ()) -> list[object]:
         """Returns the real values for `part`, which is what `samples` have at that path."""
         values = list(part) * (self.rows if len(part) == 1 else 1)
         if not (columns := self.beneath(path)):

@@ -16,12 +16,12 @@ from .._compat.collation import Handler
 class Adapter(abc.ABC):
     library: str  # a handler that this package has registered does what the adapter does
 
-    def collate_natively(self, column: Column, target: _core.Target) -> Any:
+    def collate_natively(self, column: Column, target: _core.Target) -> object:
         """For a type that is batched as a whole, and that no rule reaches into. Or None."""
         return None
 
     @abc.abstractmethod
-    def collate_in_library(self, column: Column) -> Any:
+    def collate_in_library(self, column: Column) -> object:
         """For a column that the adapter does not take."""
 
 

@@ -14,7 +14,7 @@ from .._errors import MismatchError, MissingKeyError, NestingError
 from .field import Field, type_name
 
 
-def split(column: Column, field: Field) -> dict[Any, Column]:
+def split(column: Column, field: Field) -> dict[object, Column]:
     """For each key of the first item, a column of what every item has there."""
     first = column[0]
     if any(first is outer for outer, _ in field.trail):
@@ -80,7 +80,7 @@ def _advice_on_lengths(example: Any, field: Field) -> str:
 
 
 def _check_keys(
-    column: Column, field: Field, keys: Sequence[Any], get: Callable[[Any, Any], object]
+    column: Column, field: Field, keys: Sequence[object], get: Callable[[Any, Any], object]
 ) -> None:
     for row, item in enumerate(column):
         for key in keys:

@@ -1,18 +1,18 @@
 """A field's place in the samples, for errors that point to it."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 from .. import _core, _tree
 from .._batch.columns import Column
 from .._errors import ArgumentTypeError, EmptyBatchError, OutOfMemoryError, UnsupportedError
 
-Trail = tuple[tuple[Any, Any], ...]  # (container, key) pairs, from the top of the first sample
+Trail = tuple[tuple[object, Hashable], ...]  # (container, key), from the first sample's top
 
 _SHOWN_STEPS = 8
 
 
-def _step(container: Any, key: Any) -> str:
+def _step(container: object, key: Hashable) -> str:
     if isinstance(container, tuple) and hasattr(container, "_fields"):
         return f".{container._fields[key]}"
     return f"[{key!r}]" if _tree.has_items(container) else f".{key}"
@@ -25,7 +25,7 @@ def type_name(value: object) -> str:
     return kind.__name__ if kind.__module__ == "builtins" else f"{kind.__module__}.{kind.__name__}"
 
 
-def as_column(samples: Iterable[Any]) -> Column:
+def as_column(samples: Iterable[object]) -> Column:
     """A collate function's argument, checked."""
     if not isinstance(samples, (list, tuple)):
         if isinstance(samples, Mapping | str | bytes) or not (
@@ -58,7 +58,7 @@ class Field(NamedTuple):
     trail: Trail = ()
     numbers: Sequence[int] | None = None  # each row's sample, where some were dropped
 
-    def child(self, container: Any, key: Any) -> "Field":
+    def child(self, container: object, key: Hashable) -> "Field":
         return Field(self.target, (*self.trail, (container, key)), self.numbers)
 
     @property

@@ -39,7 +39,7 @@ def _sources(tensors: Any) -> _core.Sources | None:
 
 
 def _cat(
-    target: _core.Target, /, tensors: Any = None, dim: Any = 0, **others: Any
+    target: _core.Target, /, tensors: Any = None, dim: Any = 0, **others: object
 ) -> torch.Tensor | None:
     sources = None if others or type(dim) is not int else _sources(tensors)
     rank = 0 if sources is None else tensors[0].ndim
@@ -61,7 +61,7 @@ def _cat(
 
 
 def _stack(
-    target: _core.Target, /, tensors: Any = None, dim: Any = 0, **others: Any
+    target: _core.Target, /, tensors: Any = None, dim: Any = 0, **others: object
 ) -> torch.Tensor | None:
     sources = None if others or type(dim) is not int else _sources(tensors)
     rank = 0 if sources is None else tensors[0].ndim + 1
@@ -87,7 +87,7 @@ def _pad_sequence(
     batch_first: bool = False,
     value: Any = 0.0,
     side: str = "right",
-    **others: Any,
+    **others: object,
 ) -> torch.Tensor | None:
     sources = None if others or side not in ("left", "right") else _sources(tensors)
     if sources is None or not tensors[0].ndim or type(value) not in (int, float):
@@ -127,9 +127,9 @@ class _Mode(TorchFunctionMode):
         self,
         func: Callable[..., Any],
         types: Sequence[type],
-        args: Sequence[Any] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
+        args: Sequence[object] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
         options = kwargs or {}
         if is_dynamo_compiling():
             return func(*args, **options)
@@ -160,12 +160,12 @@ class Intercepting(StandIn):
     The mode slows every torch call a little. So where too little is copied, it pauses.
     """
 
-    def __init__(self, original: Callable[..., Any]) -> None:
+    def __init__(self, original: Callable[..., object]) -> None:
         super().__init__(original)
         state_of(self).update(misses=0, pause=0)
 
     @eager
-    def __call__(self, *arguments: Any, **options: Any) -> Any:
+    def __call__(self, *arguments: Any, **options: object) -> object:
         state = state_of(self)  # worker threads may race for it, which only moves a pause
         original = state["original"]
         if state["pause"] > 0:

@@ -115,7 +115,7 @@ def _levels(item: Any, rank: int, row: int, field: Field) -> Iterator[list[Any]]
         yield level
 
 
-def _dtype_of(number: Any) -> torch.dtype:
+def _dtype_of(number: object) -> torch.dtype:
     if isinstance(number, torch.Tensor):
         return number.dtype
     if isinstance(number, (np.generic, np.ndarray)):
@@ -126,7 +126,7 @@ def _dtype_of(number: Any) -> torch.dtype:
     return torch.get_default_dtype()
 
 
-def _natural_dtype(numbers: list[Any]) -> torch.dtype:
+def _natural_dtype(numbers: list[object]) -> torch.dtype:
     """What ``torch.tensor`` gives them."""
     kinds = {(type(number), getattr(number, "dtype", None)): number for number in numbers}
     dtypes = set(map(_dtype_of, kinds.values()))
@@ -170,7 +170,7 @@ def _slowly(
 
 
 def read(
-    lists: list[Any], owners: Sequence[int], field: Field, dtype: torch.dtype | None
+    lists: list[object], owners: Sequence[int], field: Field, dtype: torch.dtype | None
 ) -> tuple[NumberArray, torch.dtype]:
     """The numbers of flat lists end to end, and the dtype that ``torch.tensor`` would give them.
 

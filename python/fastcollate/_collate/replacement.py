@@ -23,15 +23,15 @@ class Replacement(StandIn):
     library: ClassVar[str]
 
     @staticmethod
-    def check_original(original: Any, guards: Guards) -> None:
+    def check_original(original: object, guards: Guards) -> None:
         """Raises `Declined` if the original, as it is now, cannot be replaced for any batch."""
 
-    def _natively(self, samples: list[Any] | BatchSkeleton, target: _core.Target) -> Any:
+    def _natively(self, samples: list[object] | BatchSkeleton, target: _core.Target) -> object:
         """Returns the batch, or raises `Declined` without having changed anything."""
         raise NotImplementedError
 
     @eager
-    def __call__(self, samples: Iterable[Any], *arguments: Any, **options: Any) -> Any:
+    def __call__(self, samples: Iterable[Any], *arguments: object, **options: object) -> object:
         if arguments or options:
             return state_of(self)["original"](samples, *arguments, **options)
         return collate_with(self, samples, fetching.loader_pins())
@@ -46,7 +46,7 @@ def obstacle_to(kind: type[Replacement], original: object, guards: Guards) -> st
     return ""
 
 
-def collate_with(replacement: Replacement, samples: Any, pins: bool) -> Any:
+def collate_with(replacement: Replacement, samples: Any, pins: bool) -> object:
     """Returns the replacement's batch, which it builds in pinned memory if `pins` is true."""
     kind, state = type(replacement), state_of(replacement)
     try:
@@ -68,6 +68,6 @@ def collate_with(replacement: Replacement, samples: Any, pins: bool) -> Any:
     return state["original"](as_samples(samples))
 
 
-def as_samples(samples: Any) -> Any:
+def as_samples(samples: object) -> Any:
     """Returns the samples that a skeleton stands for, and anything else as it is."""
     return samples.restore(samples.samples) if type(samples) is BatchSkeleton else samples

@@ -29,12 +29,12 @@ class BatchRequest(NamedTuple):
     def target(self) -> _core.Target:
         return placement.choose(self.collate.pin_memory, self.collate.threads, self.loader_pins)
 
-    def __call__(self, samples: Iterable[Any]) -> Any:
+    def __call__(self, samples: Iterable[Any]) -> object:
         if self.replacement is not None:
             return collate_with(self.replacement, samples, self.loader_pins)
         return self.collate._collate_samples(samples, self.loader_pins)
 
-    def always_pinning(self) -> Callable[[Any], Any]:
+    def always_pinning(self) -> Callable[[Any], object]:
         """Returns a copy of the collate function that builds its batches in pinned memory."""
         if self.replacement is None:
             collate = copy.copy(self.collate)

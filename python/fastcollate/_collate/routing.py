@@ -58,12 +58,12 @@ class ColumnRule(BaseRule):
 class ValueRule(BaseRule):
     """A rule that makes new values of a field's, and may batch those itself."""
 
-    def _collate(self, column: Column, field: Field, stack: Callable[[Column], Any]) -> Any:
+    def _collate(self, column: Column, field: Field, stack: Callable[[Column], Any]) -> object:
         raise NotImplementedError
 
 
-def make_routes(fields: Mapping[Any, AnyRule]) -> Routes:
-    top: dict[Any, Any] = {"": {}}
+def make_routes(fields: Mapping[object, AnyRule]) -> Routes:
+    top: dict[object, Any] = {"": {}}
     for key, rule in fields.items():
         *steps, last = "", *(key if isinstance(key, tuple) else (key,))
         node = top
@@ -96,7 +96,7 @@ def collate(
     default: AnyRule | None = None,
     drop_none: bool = False,
     narrows: bool = False,
-) -> Any:
+) -> object:
     if type(samples) is BatchSkeleton and not collation.anything_registered():
         batch = _stack_selections(samples, target, routes, default)
         if batch is not None:
@@ -204,7 +204,7 @@ class _Router:
         self,
         column: Column,
         field: Field,
-        routes: dict[Any, Routes],
+        routes: dict[object, Routes],
         rule: ColumnRule | None = None,
     ) -> Any:
         """Each gets its route. The others get `rule`, or else the default."""
@@ -230,14 +230,14 @@ class _Router:
                 children[key] = self._rest(child, inner)
         return _tree.rebuild(first, children)
 
-    def _route(self, column: Column, field: Field, routes: Routes) -> Any:
+    def _route(self, column: Column, field: Field, routes: Routes) -> object:
         if not isinstance(routes, dict):
             return self._apply(routes, column, field, named=True)
         if column[0] is IN_COLUMN:
             return self._restored()._route(self.walk.values(column, field), field, routes)
         return self._each_child(column, field, routes)
 
-    def _rest(self, column: Column, field: Field, named: bool = False) -> Any:
+    def _rest(self, column: Column, field: Field, named: bool = False) -> object:
         if self.default is None:
             return self.walk.collate(column, field.trail)
         return self._apply(self.default, column, field, named)
@@ -257,7 +257,9 @@ class _Router:
             )
             raise
 
-    def _apply_to_values(self, rule: ValueRule, column: Column, field: Field, named: bool) -> Any:
+    def _apply_to_values(
+        self, rule: ValueRule, column: Column, field: Field, named: bool
+    ) -> object:
         marked = column[0] is IN_COLUMN
         values = self.walk.native_column(field.trail) if marked else self.walk.values(column, field)
         if not named and lists.is_number(values[0]):
@@ -265,7 +267,9 @@ class _Router:
         walk = self.walk.without_skeleton()
         return rule._collate(values, field, lambda results: walk.collate(results, field.trail))
 
-    def _apply_to_arrays(self, rule: ColumnRule, column: Column, field: Field, named: bool) -> Any:
+    def _apply_to_arrays(
+        self, rule: ColumnRule, column: Column, field: Field, named: bool
+    ) -> object:
         kinds = (list, tuple) if named else (list,)
         values, first = column, column[0]
         if first is IN_COLUMN:
@@ -297,13 +301,15 @@ class _Router:
             raise field.unsupported(column, 0, f"an array or a list of numbers for {rule!r}")
         return self.walk.collate(column, field.trail)
 
-    def _copy_or_explain(self, rule: ColumnRule, column: Column, first: Any, field: Field) -> Any:
+    def _copy_or_explain(
+        self, rule: ColumnRule, column: Column, first: object, field: Field
+    ) -> object:
         try:
             return self._copy(rule, column, first, field)
         except MemoryError:
             raise field.out_of_memory(len(column)) from None
 
-    def _copy(self, rule: ColumnRule, column: Column, first: Any, field: Field) -> Any:
+    def _copy(self, rule: ColumnRule, column: Column, first: Any, field: Field) -> object:
         if type(column) not in (list, tuple) and isinstance(column, NativeColumn):
             unchanged = (
                 rule._stacks_equal_shapes and self.walk.native and _is_array(first) and first.ndim
@@ -323,10 +329,10 @@ class _Router:
         return data if isinstance(batch, torch.Tensor) else batch._replace(data=data)
 
 
-def _match(container: object, routes: dict[Any, Routes], field: Field) -> dict[Any, Routes]:
+def _match(container: object, routes: dict[object, Routes], field: Field) -> dict[object, Routes]:
     """Returns the routes by the container's own keys. A position may be negative, or a name."""
     keys = _tree.keys(container)
-    aliases: dict[Any, int] = {}
+    aliases: dict[object, int] = {}
     names: Sequence[str] = getattr(container, "_fields", ()) if isinstance(container, tuple) else ()
     if isinstance(keys, range):
         aliases = {key - len(keys): key for key in keys} | {n: key for key, n in enumerate(names)}

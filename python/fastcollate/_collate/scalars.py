@@ -30,7 +30,7 @@ def is_listed_array(array: np.ndarray[Any, Any]) -> bool:
     return array.dtype.kind in "SUTMm"
 
 
-def collate(column: Column, field: Field) -> torch.Tensor | list[Any]:
+def collate(column: Column, field: Field) -> torch.Tensor | list[object]:
     """For a column that starts with neither an array nor a container."""
     first = column[0]
     if isinstance(first, (np.bool_, np.number)) and not isinstance(first, np.timedelta64):

@@ -19,10 +19,10 @@ _OWN_NAMES = frozenset(
 class StandIn:
     """A collate function that passes each read, write and deletion of an attribute on."""
 
-    def __init__(self, original: Callable[..., Any]) -> None:
+    def __init__(self, original: Callable[..., object]) -> None:
         state_of(self)["original"] = original
 
-    def __getattribute__(self, name: str) -> Any:
+    def __getattribute__(self, name: str) -> object:
         if name in _OWN_NAMES:
             return object.__getattribute__(self, name)
         try:
@@ -43,7 +43,7 @@ class StandIn:
     def __copy__(self) -> "StandIn":
         return type(self)(copy.copy(state_of(self)["original"]))
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {"original": state_of(self)["original"]}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -56,7 +56,7 @@ class Walk:
         values = self.skeleton.restore(column, field.path)
         return tuple(values) if isinstance(column, tuple) else values
 
-    def visit(self, column: Column, trail: Trail) -> Any:
+    def visit(self, column: Column, trail: Trail) -> object:
         first = column[0]
         if first is IN_COLUMN:
             return self._visit_native(column, trail)
@@ -79,7 +79,7 @@ class Walk:
             raise field.out_of_memory(len(column)) from None
         return self._visit_container(column, field)
 
-    def _visit_native(self, marks: Column, trail: Trail) -> Any:
+    def _visit_native(self, marks: Column, trail: Trail) -> object:
         column = self.native_column(trail)
         copies = self.native and type(column) is not ValueColumn
         if copies and not (self.has_handler and self.has_handler(column.specimen())):
@@ -106,7 +106,7 @@ class Walk:
         walk.skeleton, walk.numbers = self.skeleton, self.numbers
         return walk
 
-    def _visit_container(self, column: Column, field: Field) -> Any:
+    def _visit_container(self, column: Column, field: Field) -> object:
         first, children = column[0], {}
         try:
             for key, child in containers.split(column, field).items():

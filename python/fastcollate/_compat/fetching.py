@@ -25,11 +25,11 @@ _SUBSET = Subset.__getitems__.__code__
 
 
 class Fetcher(Protocol):
-    def fetch(self, indices: Any, /) -> Any: ...
+    def fetch(self, indices: Any, /) -> object: ...
 
 
 def make_fetcher(
-    dataset: object, batched: bool, collate_fn: Callable[[Any], Any], drop_last: bool
+    dataset: object, batched: bool, collate_fn: Callable[[Any], object], drop_last: bool
 ) -> Fetcher:
     kind = _IterableFetcher if isinstance(dataset, IterableDataset) else _MapFetcher
     fetcher: Fetcher = kind(dataset, batched, collate_fn, drop_last)
@@ -46,8 +46,8 @@ def _noting(kind: type) -> type:
 
 
 def fetch_noting_collation(
-    fetcher: Any, indices: Any, clock: Callable[[], float]
-) -> tuple[Any, float]:
+    fetcher: Any, indices: object, clock: Callable[[], float]
+) -> tuple[object, float]:
     """The batch, and when its samples were there: a fetcher looks its function up last of all."""
     kind, fetcher.clock = fetcher.__class__, clock
     fetcher.__class__ = _noting(kind)
@@ -57,7 +57,7 @@ def fetch_noting_collation(
         fetcher.__class__ = kind
 
 
-def stream_of(fetcher: Any) -> Any:
+def stream_of(fetcher: Any) -> object:
     """The iterator that a fetcher has taken from an iterable dataset."""
     return fetcher.dataset_iter
 

@@ -27,7 +27,7 @@ def attributes_of(graphs: Sequence[object]) -> list[dict[str, Any]]:
     return list(map(operator.attrgetter("_store._mapping"), graphs))
 
 
-def stored_attributes(dataset: object) -> tuple[dict[str, Any], list[Any] | None]:
+def stored_attributes(dataset: object) -> tuple[dict[str, Any], list[object] | None]:
     """Returns an InMemoryDataset's attributes, and each graph's ``num_nodes`` if it was given."""
     store = storage_of(dataset)
     return store._mapping, vars(store).get(NODE_COUNTS)

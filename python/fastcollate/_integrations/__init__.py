@@ -19,7 +19,7 @@ from .._readers.protocol import Reader
 _LIBRARIES = "datasets", "monai", "tensordict", "torch_geometric", "torchvision", "transformers"
 
 
-def _answers(hook: str, subject: Any, *arguments: object) -> Iterator[Any]:
+def _answers(hook: str, subject: object, *arguments: object) -> Iterator[Any]:
     """Yields what the modules say for the libraries that define the subject or its classes."""
     kind = subject if isinstance(subject, type) else type(subject)
     owners = [subject] if isinstance(subject, types.FunctionType) else kind.__mro__

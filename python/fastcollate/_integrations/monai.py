@@ -24,7 +24,9 @@ from .._pickling import stored_as
 from .._trust import FirstUseCheck, by_library
 
 
-def _collate_metadata(metas: list[dict[Any, Any]], collate: Callable[[Column], Any]) -> Any:
+def _collate_metadata(
+    metas: list[dict[object, object]], collate: Callable[[Column], Any]
+) -> object:
     """No rule reaches metadata, so an entry that cannot be batched is left as a list."""
     with contextlib.suppress(CollateError):
         return collate(metas)
@@ -71,7 +73,7 @@ _ADAPTER = _Adapter()
 
 
 def _agrees_with_library() -> bool:
-    def described(batch: Any) -> str:
+    def described(batch: MetaTensor) -> str:
         attributes = {name: value for name, value in vars(batch).items() if value is not batch.meta}
         return repr([type(batch), sorted(batch.meta.items()), sorted(attributes.items())])
 
@@ -95,7 +97,7 @@ _CHECK = FirstUseCheck("collating MetaTensors", _agrees_with_library, subclasses
 class ListCollate(Replacement):
     library = "monai"
 
-    def _natively(self, samples: list[Any] | BatchSkeleton, target: _core.Target) -> Any:
+    def _natively(self, samples: list[object] | BatchSkeleton, target: _core.Target) -> Any:
         given, walk = as_samples(samples), Walk(target)
         first = given[0]
         try:
@@ -108,7 +110,7 @@ class ListCollate(Replacement):
             raise Declined(type(error).__name__) from None
 
 
-def replacement_for(function: Callable[..., Any]) -> Replacement | None:
+def replacement_for(function: Callable[..., object]) -> Replacement | None:
     return ListCollate(function) if function is list_data_collate else None
 
 

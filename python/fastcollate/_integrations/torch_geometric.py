@@ -109,7 +109,7 @@ def _check_library(guards: Guards) -> None:
 
 
 @functools.cache
-def _blank_batch() -> Any:
+def _blank_batch() -> Batch:
     """Returns a ``Batch`` to copy. Making one defines a class, which outlasts a small batch."""
     return pyg.new_batch(Batch, Data)
 
@@ -155,7 +155,7 @@ def _may_be_channels_last(tensor: torch.Tensor) -> bool:
     )
 
 
-def _listed_tensors(graph: Any, key: str, values: list[Any]) -> _Tensors | None:
+def _listed_tensors(graph: Data, key: str, values: list[Any]) -> _Tensors | None:
     first = values[0]
     if set(map(type, values)) != {torch.Tensor} or _may_be_channels_last(first):
         return None
@@ -171,7 +171,7 @@ def _listed_tensors(graph: Any, key: str, values: list[Any]) -> _Tensors | None:
 
 def _from_list(
     graphs: Column, follow: Collection[str], exclude: Collection[str], target: _core.Target
-) -> Any:
+) -> object:
     first, kind = graphs[0], type(graphs[0])
     if not isinstance(first, Data) or isinstance(first, Batch) or kind.stores is not Data.stores:
         raise Declined(kind.__name__)
@@ -244,7 +244,7 @@ class _Store:
         gathered: Marks the graphs that PyG would have put in its `cache`, but for us.
     """
 
-    def __init__(self, dataset: Any) -> None:
+    def __init__(self, dataset: InMemoryDataset) -> None:
         self.guards = guards = Guards()
         self.length = dataset.len()
         self.graph = copy.copy(guards.attribute(dataset, pyg.STORE))
@@ -348,7 +348,7 @@ class _Store:
 class _StoredGraphs(NativeColumn):
     """Graphs that lie end to end in an ``InMemoryDataset``, at `rows` of its store."""
 
-    def __init__(self, dataset: Any, store: _Store, rows: Indices) -> None:
+    def __init__(self, dataset: InMemoryDataset, store: _Store, rows: Indices) -> None:
         self._dataset, self._store, self._rows = dataset, store, rows
 
     def __len__(self) -> int:
@@ -388,7 +388,7 @@ class _StoredGraphs(NativeColumn):
         return batch
 
 
-def _described(batch: Any) -> list[object]:
+def _described(batch: Batch) -> list[object]:
     return [type(batch), batch.to_dict(), *pyg.layout_of(batch.stores[0])]
 
 
@@ -442,7 +442,7 @@ class GraphCollater(Replacement):
             raise Declined("Collater.__call__ has been replaced")
         _check_library(guards)
 
-    def _natively(self, samples: list[Any] | BatchSkeleton, target: _core.Target) -> object:
+    def _natively(self, samples: list[object] | BatchSkeleton, target: _core.Target) -> object:
         graphs = samples.columns.get(()) if isinstance(samples, BatchSkeleton) else None
         if type(graphs) is not _StoredGraphs:
             graphs = as_samples(samples)
@@ -480,7 +480,7 @@ class _GraphReader(Reader):
     make no graphs, so the cache gets them from the old store once we find that it has changed.
     """
 
-    def __init__(self, dataset: Any) -> None:
+    def __init__(self, dataset: InMemoryDataset) -> None:
         self._dataset, self._store = dataset, _Store(dataset)
 
     def __len__(self) -> int:
@@ -515,7 +515,7 @@ def replacement_for(function: Callable[..., object]) -> Replacement | None:
     return GraphCollater(function) if type(function) is Collater else None
 
 
-def reader_for(dataset: Any, guards: Guards) -> Reader | None:
+def reader_for(dataset: object, guards: Guards) -> Reader | None:
     if not isinstance(dataset, Dataset):
         return None
     methods = "__getitem__", "__getitems__", "get", "len", "indices", "__len__"

@@ -170,7 +170,7 @@ def _pad(collator: Any, tokens: _Tokens, target: _core.Target, without: str | No
         fills["token_type_ids"] = tokenizer.pad_token_type_id
     if "attention_mask" in names:
         fills["attention_mask"] = 0
-    batch: dict[Any, torch.Tensor] = {}
+    batch: dict[object, torch.Tensor] = {}
     for key, column in tokens.columns.items():
         if key == without:
             continue
@@ -203,7 +203,9 @@ def _with_padding(collator: object, tokens: _Tokens, target: _core.Target) -> En
     return batch
 
 
-def _for_seq2seq(collator: Any, tokens: _Tokens, target: _core.Target) -> Encoded:
+def _for_seq2seq(
+    collator: "transformers.DataCollatorForSeq2Seq", tokens: _Tokens, target: _core.Target
+) -> Encoded:
     name = "label" if "label" in tokens.columns else "labels"
     if name == "label" and "labels" in tokens.columns:
         raise Declined("both 'label' and 'labels'")
@@ -219,7 +221,11 @@ def _for_seq2seq(collator: Any, tokens: _Tokens, target: _core.Target) -> Encode
     return batch
 
 
-def _for_token_classification(collator: Any, tokens: _Tokens, target: _core.Target) -> Encoded:
+def _for_token_classification(
+    collator: "transformers.DataCollatorForTokenClassification",
+    tokens: _Tokens,
+    target: _core.Target,
+) -> Encoded:
     name = "label" if "label" in tokens.columns else "labels"
     batch: Encoded = _pad(collator, tokens, target, name)
     if name in tokens.columns:
@@ -231,7 +237,9 @@ def _for_token_classification(collator: Any, tokens: _Tokens, target: _core.Targ
     return batch
 
 
-def _for_language_modeling(collator: Any, tokens: _Tokens, target: _core.Target) -> Encoded:
+def _for_language_modeling(
+    collator: "transformers.DataCollatorForLanguageModeling", tokens: _Tokens, target: _core.Target
+) -> Encoded:
     if "offset_mapping" in tokens.columns:
         raise Declined("the samples have an offset_mapping")
     batch: Encoded = _pad(collator, tokens, target)
@@ -243,7 +251,9 @@ def _for_language_modeling(collator: Any, tokens: _Tokens, target: _core.Target)
     return batch
 
 
-def _with_flattening(collator: Any, tokens: _Tokens, target: _core.Target) -> Encoded:
+def _with_flattening(
+    collator: "transformers.DataCollatorWithFlattening", tokens: _Tokens, target: _core.Target
+) -> Encoded:
     ids = tokens["input_ids"].stored
     labels = tokens["labels"].stored if "labels" in tokens.columns else ids
     lengths, label_lengths = ids.lengths(0), labels.lengths(0)
@@ -327,7 +337,7 @@ def _numpy_order(key: Hashable, arrays: Column) -> list[int]:
     return sorted(range(len(steps)), key=steps.__getitem__, reverse=True)
 
 
-_Native = Callable[[object, _Tokens, _core.Target], Encoded]
+_Native = Callable[[Any, _Tokens, _core.Target], Encoded]
 _BY_NAME: dict[str, _Native] = {
     "default_data_collator": _by_default,
     "DefaultDataCollator": _by_default,
@@ -417,7 +427,7 @@ def _described(columns: Columns) -> str:
     return ", ".join(f"{key!r} as {type_name(_first(column))}" for key, column in columns.items())
 
 
-def _shortened(value: Any, length: int) -> Any:
+def _shortened(value: Any, length: int) -> object:
     is_vector = type(value) is list or getattr(value, "ndim", None) == 1
     return value[:length] if is_vector and len(value) > 1 else value
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable
 from pathlib import PurePath
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -33,7 +33,7 @@ class Table(Protocol):
 class ChunkedRows:
     """An Arrow table, cut without a copy so that all of its columns have the same chunks."""
 
-    def __init__(self, table: Any) -> None:
+    def __init__(self, table: pa.Table) -> None:
         try:
             table.validate()
         except pa.ArrowException as error:
@@ -41,7 +41,7 @@ class ChunkedRows:
         self._batches = [batch for batch in table.to_batches() if batch.num_rows]
         self.starts = np.cumsum([0, *(batch.num_rows for batch in self._batches)], dtype=np.int64)
 
-    def chunks(self, column: int) -> list[Any]:
+    def chunks(self, column: int) -> list[pa.Array]:
         return [batch.column(column) for batch in self._batches]
 
     def read(self, pickers: dict[Hashable, Picker], rows: Indices) -> dict[Hashable, NativeColumn]:
@@ -66,7 +66,7 @@ class ChunkedRows:
 class ArrowTable:
     """`forms` names the table's columns in their order, by names that need not be strings."""
 
-    def __init__(self, table: Any, forms: dict[Hashable, ColumnForm]) -> None:
+    def __init__(self, table: pa.Table, forms: dict[Hashable, ColumnForm]) -> None:
         self._table, self._forms = table, forms
         self._rows = ChunkedRows(table)
         self._causes: dict[Hashable, str] = {}  # why a column is not read natively
@@ -76,7 +76,7 @@ class ArrowTable:
         }
         self._choice: tuple[Fields | None, dict[Hashable, Picker]] = None, self._pickers
 
-    def _picker(self, name: Hashable, chunks: list[Any], form: ColumnForm) -> Picker:
+    def _picker(self, name: Hashable, chunks: list[pa.Array], form: ColumnForm) -> Picker:
         for start, chunk in zip(self._rows.starts.tolist(), chunks, strict=False):
             if (row := columns.first_null(chunk)) is not None:
                 raise ArgumentError(
@@ -110,5 +110,5 @@ class ArrowTable:
             self._choice = fields, pickers
         return self._rows.read(pickers, indices)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return ArrowTable, (locations.Located(self._table), self._forms)

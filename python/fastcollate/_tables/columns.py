@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import torch
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 from pyarrow import types
 
 from .. import _core
@@ -20,7 +20,7 @@ from .._batch.picked import Form, Selection, ValueType, as_array, rows_of
 from .._errors import ArgumentError
 from .decoding import expand_runs
 
-Chunks = Sequence[Any]  # Arrow arrays of one type, none of them empty
+Chunks = Sequence[pa.Array]  # of one type, none of them empty
 # From each row's chunk, or None if there is only one, and its place in that chunk.
 Picker = Callable[[Indices | None, Indices], NativeColumn]
 Typing = Callable[[torch.dtype, int], ValueType]  # from the stored dtype and the values' rank
@@ -49,26 +49,28 @@ def stored_type(form: Form) -> Typing:
     return typing
 
 
-def is_list(kind: Any) -> bool:
+def is_list(kind: pa.DataType) -> bool:
     return bool(types.is_list(kind) or types.is_large_list(kind))
 
 
-def is_number(kind: Any) -> bool:
+def is_number(kind: pa.DataType) -> bool:
     return bool(types.is_integer(kind) or types.is_floating(kind))
 
 
-def _view(buffer: Any, dtype: Any, start: int, count: int) -> NDArray[Any]:
+def _view(
+    buffer: pa.Buffer | None, dtype: DTypeLike, start: int, count: int
+) -> NDArray[np.generic]:
     """Returns a view of an Arrow buffer. NumPy refuses one that does not fit it."""
     size = np.dtype(dtype).itemsize
     return np.frombuffer(buffer or b"", dtype, count, start * size if count else 0)
 
 
-def _numpy_dtype(kind: Any) -> str:
+def _numpy_dtype(kind: pa.DataType) -> str:
     letter = "f" if types.is_floating(kind) else "i" if types.is_signed_integer(kind) else "u"
     return f"{letter}{kind.bit_width // 8}"
 
 
-def _numbers(array: Any) -> NDArray[Any] | None:
+def _numbers(array: pa.Array) -> NDArray[np.generic] | None:
     """Returns a row for each number or fixed-size list of them, or None for nulls and all else."""
     kind = array.type
     if array.null_count:
@@ -83,19 +85,19 @@ def _numbers(array: Any) -> NDArray[Any] | None:
     return inner.reshape(len(array), kind.list_size, *inner.shape[1:])
 
 
-def _as_tensors(flat: NDArray[Any], kind: Any) -> NDArray[Any]:
+def _as_tensors(flat: NDArray[np.generic], kind: pa.DataType) -> NDArray[np.generic]:
     """Returns a view of a tensor column's rows, with their dimensions in the logical order."""
     order = kind.permutation or range(len(kind.shape))
     return flat.reshape(len(flat), *kind.shape).transpose(0, *(dim + 1 for dim in order))
 
 
-def _storage(arrays: Sequence[NDArray[Any]]) -> _core.Storage:
+def _storage(arrays: Sequence[NDArray[np.generic]]) -> _core.Storage:
     storage = _core.read_storage(tuple(arrays))
     assert storage is not None
     return storage
 
 
-def _dtype(array: NDArray[Any]) -> torch.dtype:
+def _dtype(array: NDArray[np.generic]) -> torch.dtype:
     dtype: torch.dtype = getattr(torch, array.dtype.name)
     return dtype
 
@@ -192,14 +194,14 @@ def native_picker(chunks: Chunks, typing: Typing) -> Picker | None:
     return NumberPicker(values, storage, select)
 
 
-def _leaf_type(kind: Any) -> Any:
+def _leaf_type(kind: pa.DataType) -> pa.DataType:
     """Returns the type of the single values inside any lists, tensors and encodings."""
     while hasattr(kind, "value_type"):
         kind = kind.storage_type if isinstance(kind, pa.BaseExtensionType) else kind.value_type
     return kind
 
 
-def _null_filler(kind: Any) -> Callable[[Any], Any]:
+def _null_filler(kind: pa.DataType) -> Callable[[Any], object]:
     """Returns a function that puts NaN for each null float in a Python value of that Arrow type."""
     if isinstance(kind, pa.BaseExtensionType):
         return _null_filler(kind.storage_type)
@@ -219,7 +221,7 @@ def _null_filler(kind: Any) -> Callable[[Any], Any]:
     return _unchanged
 
 
-def _unchanged(value: Any) -> Any:
+def _unchanged(value: object) -> object:
     return value
 
 
@@ -235,7 +237,7 @@ def row_picker(name: Hashable, chunks: Chunks, form: Form) -> Picker:
 
     fill_nulls, is_tensor = _null_filler(kind), isinstance(kind, pa.FixedShapeTensorType)
 
-    def value_of(scalar: Any) -> Any:
+    def value_of(scalar: pa.Scalar) -> object:
         value = fill_nulls(scalar.as_py())
         if is_tensor:
             value = np.ascontiguousarray(_as_tensors(np.array([value]), kind)[0])
@@ -261,7 +263,7 @@ def path_picker(name: Hashable, chunks: Chunks, kind: type[PurePath]) -> Picker:
     )
 
 
-def first_null(array: Any) -> int | None:
+def first_null(array: pa.Array) -> int | None:
     """Returns the first row with a null that no batch can hold, if there is such a row.
 
     A null float can be NaN. Text, bytes and dates are batched as a list, which can hold None.

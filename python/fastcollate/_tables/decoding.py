@@ -1,7 +1,6 @@
 """Rewrites the Arrow types that no tensor has, decimals and run-end encoding, as plain ones."""
 
 from collections.abc import Callable, Hashable
-from typing import Any
 
 import pyarrow as pa
 from pyarrow import types
@@ -9,7 +8,7 @@ from pyarrow import types
 from .._errors import RangeError
 
 
-def decode(name: Hashable, column: Any, converts_decimals: bool) -> Any:
+def decode(name: Hashable, column: pa.ChunkedArray, converts_decimals: bool) -> pa.ChunkedArray:
     """Returns the column with the same logical values. Any other column is returned as it is.
 
     A decimal becomes the nearest float64, or an int64 if it has no digits after the point.
@@ -27,17 +26,19 @@ def decode(name: Hashable, column: Any, converts_decimals: bool) -> Any:
         raise RangeError(f"column {name!r}: it has a decimal that int64 cannot hold") from None
 
 
-def expand_runs(column: Any) -> Any:
+def expand_runs(column: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
     """Returns a run-end-encoded column with a value for each row."""
     from pyarrow import compute  # importing it takes a while
 
     return compute.run_end_decode(column)
 
 
-def _with_decimals_as(kind: Any, replace: Callable[[Any], Any]) -> Any:
+def _with_decimals_as(
+    kind: pa.DataType, replace: Callable[[pa.DataType], pa.DataType]
+) -> pa.DataType:
     """Returns the Arrow type with each decimal in it replaced, at any depth."""
 
-    def inside(field: Any) -> Any:
+    def inside(field: pa.Field) -> pa.Field:
         return field.with_type(_with_decimals_as(field.type, replace))
 
     if types.is_decimal(kind):

@@ -11,7 +11,7 @@ import itertools
 import os
 import re
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from urllib.parse import unquote
 
 import numpy as np
@@ -30,12 +30,14 @@ class _Shard(NamedTuple):
     """One of the table's files."""
 
     path: str
-    schema: Any
+    schema: pa.Schema
     rows: int
-    table: Any = None  # None for Parquet, whose columns are read once they have been chosen
+    table: pa.Table = None  # None for Parquet, whose columns are read once they are chosen
 
 
-def read_files(source: PathName | Iterable[PathName], wanted: Sequence[Hashable] | None) -> Any:
+def read_files(
+    source: PathName | Iterable[PathName], wanted: Sequence[Hashable] | None
+) -> pa.Table:
     """Returns a table with the columns that `wanted` needs, or else those of the first file."""
     paths, root = _find_files(source)
     shards = [_open_shard(path) for path in paths]
@@ -115,7 +117,7 @@ def _open_shard(path: str) -> _Shard:
     return _Shard(path, table.schema, len(table), table)
 
 
-def _read_text(path: str, delimiter: str) -> Any:
+def _read_text(path: str, delimiter: str) -> pa.Table:
     """Reads a CSV file. One in another dialect is refused, since it would pass for other data."""
     advice = (
         f"Expected UTF-8 text with the column names in its first line and {delimiter!r} between "
@@ -135,7 +137,7 @@ def _read_text(path: str, delimiter: str) -> Any:
     return table
 
 
-def _partition_values(paths: list[str], root: str) -> dict[str, Any]:
+def _partition_values(paths: list[str], root: str) -> dict[str, object]:
     """Returns, for each hive partition key, an array with each file's value: int32 or text."""
     folders = [f"/{os.path.dirname(path)[len(root) :]}/".replace(os.sep, "/") for path in paths]
     keys = dict.fromkeys(unquote(k) for each in folders for k in re.findall("/([^/=]+)=", each))
@@ -148,10 +150,10 @@ def _partition_values(paths: list[str], root: str) -> dict[str, Any]:
     return columns
 
 
-def _unify_types(shards: list[_Shard], chosen: list[str]) -> Any:
+def _unify_types(shards: list[_Shard], chosen: list[str]) -> pa.Schema:
     """Returns a schema in which each chosen column has a type that holds every file's values."""
     # Each distinct type, with a file that has it. An extension type may have no hash.
-    found: dict[str, list[tuple[Any, str]]] = {name: [] for name in chosen}
+    found: dict[str, list[tuple[pa.DataType, str]]] = {name: [] for name in chosen}
     for shard in shards:
         present = [field for field in shard.schema if field.name in found]
         names.positions_of(None, [field.name for field in present])  # which refuses a repeated name
@@ -161,7 +163,7 @@ def _unify_types(shards: list[_Shard], chosen: list[str]) -> Any:
     return pa.schema([(name, _common_type(name, kinds)) for name, kinds in found.items()])
 
 
-def _common_type(name: str, types_and_files: list[tuple[Any, str]]) -> Any:
+def _common_type(name: str, types_and_files: list[tuple[pa.DataType, str]]) -> pa.DataType:
     kinds = [kind for kind, _ in types_and_files]
     if len(kinds) == 1:
         return kinds[0]
@@ -172,7 +174,7 @@ def _common_type(name: str, types_and_files: list[tuple[Any, str]]) -> Any:
         return pa.unify_schemas(schemas, promote_options="permissive").types[0]
 
 
-def _join(shards: list[_Shard], schema: Any) -> Any:
+def _join(shards: list[_Shard], schema: pa.Schema) -> pa.Table:
     """Returns the rows of all the files. A column that a file lacks is null there."""
     tables = []
     for is_parquet, group in itertools.groupby(shards, lambda shard: shard.table is None):
@@ -185,7 +187,7 @@ def _join(shards: list[_Shard], schema: Any) -> Any:
     return pa.concat_tables(tables)
 
 
-def _with_types(shard: _Shard, schema: Any) -> Any:
+def _with_types(shard: _Shard, schema: pa.Schema) -> pa.Table:
     """Returns the file's rows in that schema. Only a column of another type is copied."""
     present = set(shard.schema.names)
     columns = {}

@@ -5,9 +5,10 @@ type have come out the same. The library reads the others, and all of them under
 """
 
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import pyarrow as pa
 import torch
 
 from .. import _tree
@@ -30,6 +31,9 @@ from .arrow import ChunkedRows
 from .columns import Picker
 from .fields import Fields, fields_of
 from .names import positions_of
+
+if TYPE_CHECKING:
+    from datasets import Dataset
 
 _FORMS = {None: Form.PYTHON, "numpy": Form.NUMPY, "torch": Form.TENSOR}
 TRANSFORMED = "its transform or format runs for each batch"
@@ -54,7 +58,7 @@ def _is_plain(feature: Any) -> bool:
     return kind == "ClassLabel" or (kind == "Value" and feature.dtype != "uint64")
 
 
-def _has_empty_nested_list(chunk: Any) -> bool:
+def _has_empty_nested_list(chunk: pa.Array) -> bool:
     """Returns whether a row is an empty list of lists, which has neither shape nor dtype."""
     nested = columns.is_list(chunk.type) and chunk.type.value_type.num_fields
     return bool(nested and not chunk.value_lengths().to_numpy().all())
@@ -64,19 +68,19 @@ def _is_decoded_image(feature: Any) -> bool:
     return type(feature).__module__ == "datasets.features.image" and bool(feature.decode)
 
 
-def is_transformed(dataset: Any) -> bool:
+def is_transformed(dataset: "Dataset") -> bool:
     """Returns whether the dataset's format leaves no column to us."""
     settings = dataset.format
     unusual = settings["format_kwargs"] or settings["output_all_columns"]
     return settings["type"] not in _FORMS or bool(unusual)
 
 
-def _showing(dataset: Any, names: Sequence[Hashable]) -> Any:
+def _showing(dataset: "Dataset", names: Sequence[Hashable]) -> "Dataset":
     """Returns the dataset with only those columns. Hidden ones would slow every batch."""
     return dataset.with_format(dataset.format["type"]).select_columns(names)
 
 
-def _reads_alike(dataset: Any, name: Hashable, rows: list[int], ours: NativeColumn) -> bool:
+def _reads_alike(dataset: "Dataset", name: Hashable, rows: list[int], ours: NativeColumn) -> bool:
     theirs = by_library(lambda: _showing(dataset, [name]).__getitems__(rows))
     return same(list(ours), [sample[name] for sample in theirs])
 
@@ -87,13 +91,15 @@ _CHECK = FirstUseCheck("reading a column", _reads_alike)
 class HuggingFaceReader(Reader):
     """Reads the wanted columns, or all, for as long as the guards hold."""
 
-    def __init__(self, dataset: Any, wanted: Sequence[Hashable] | None, guards: Guards) -> None:
+    def __init__(
+        self, dataset: "Dataset", wanted: Sequence[Hashable] | None, guards: Guards
+    ) -> None:
         for name in libraries.HUGGING_FACE_STATE:
             if isinstance(value := guards.attribute(dataset, name), (list, dict)):
                 guards.contents(value)
         self._length, self._data = len(dataset), dataset.data
         self._pickers: dict[Hashable, Picker] = {}
-        self._images: dict[Hashable, Any] = {}  # for each, the dataset with that column alone
+        self._images: dict[Hashable, Dataset] = {}  # for each, the dataset with that column alone
         self._causes: dict[Hashable, str] = {}  # why datasets has to read a column
         self._rest, self._names = dataset, wanted
         self.is_transformed = is_transformed(dataset)
@@ -122,7 +128,12 @@ class HuggingFaceReader(Reader):
         self._rest = _showing(dataset, list(self._causes)) if self._causes else None
 
     def _picker(
-        self, dataset: object, name: Hashable, feature: object, chunks: columns.Chunks, form: Form
+        self,
+        dataset: "Dataset",
+        name: Hashable,
+        feature: object,
+        chunks: columns.Chunks,
+        form: Form,
     ) -> Picker:
         """Returns the column's native picker, or raises `Declined`."""
         if not (chunks and self._length):
@@ -195,7 +206,7 @@ class HuggingFaceReader(Reader):
 class HuggingFaceTable:
     """The table of a `TableDataset`. It follows changes to the dataset, such as ``set_format``."""
 
-    def __init__(self, dataset: Any, wanted: Sequence[Hashable] | None = None) -> None:
+    def __init__(self, dataset: "Dataset", wanted: Sequence[Hashable] | None = None) -> None:
         self.dataset, self._wanted = dataset, wanted
         self._choice: tuple[HuggingFaceReader, Guards] | None = None
         if not is_transformed(dataset):

@@ -7,7 +7,7 @@ import pickle
 import stat
 import weakref
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import pyarrow as pa
 
@@ -45,7 +45,7 @@ class _Mapping:
         self.region = _Region(self.whole.address, self.whole.address + self.whole.size, file, 0)
         _opened.add(weakref.ref(self, _opened.discard))
 
-    def buffer(self) -> Any:
+    def buffer(self) -> pa.Buffer:
         return pa.foreign_buffer(self.whole.address, self.whole.size, self)
 
 
@@ -53,7 +53,7 @@ class _Mapping:
 _opened: set[weakref.ref[_Mapping]] = set()
 
 
-def read_mapped(path: str) -> Any:
+def read_mapped(path: str) -> pa.Table:
     """The table in an Arrow file or stream."""
     whole = _Mapping(os.path.realpath(path)).buffer()
     is_file = whole[:6].to_pybytes() == b"ARROW1"
@@ -93,10 +93,10 @@ def _regions() -> list[_Region]:
 class Located:
     """Unpickles as the table."""
 
-    def __init__(self, table: Any) -> None:
+    def __init__(self, table: pa.Table) -> None:
         self._table = table
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         buffers: list[pickle.PickleBuffer] = []
         outline = pickle.dumps(self._table, 5, buffer_callback=buffers.append)
         regions = _regions()
@@ -116,8 +116,8 @@ class Located:
 
 
 @stored_as("open_arrow_table")
-def _open(outline: bytes, places: list[bytes | tuple[_File, int, int]]) -> Any:
-    mapped: dict[_File, Any] = {}
+def _open(outline: bytes, places: list[bytes | tuple[_File, int, int]]) -> pa.Table:
+    mapped: dict[_File, pa.Buffer] = {}
     buffers = []
     for place in places:
         if isinstance(place, bytes):

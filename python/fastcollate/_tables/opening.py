@@ -16,7 +16,8 @@ from .arrow import ArrowTable, ColumnForm, Table
 from .hugging_face import HuggingFaceTable
 
 Wanted = Sequence[Hashable] | None
-ReadColumn = Callable[[int], tuple[Any, ColumnForm]]  # from a position, to an Arrow column
+# From a position, to the Arrow column there.
+ReadColumn = Callable[[int], tuple[pa.Array, ColumnForm]]
 
 
 def open_table(source: Any, wanted: Wanted) -> Table:
@@ -68,7 +69,9 @@ def _from_columns(labels: Sequence[Hashable], wanted: Wanted, read: ReadColumn) 
     return ArrowTable(pa.table(arrays), forms)
 
 
-def _struct_member(name: Hashable, array: Any, keys: tuple[str, ...]) -> Any:
+def _struct_member(
+    name: Hashable, array: pa.ChunkedArray, keys: tuple[str, ...]
+) -> pa.ChunkedArray:
     for key in keys:
         members = [field.name for field in array.type] if pa.types.is_struct(array.type) else []
         if key not in members:
@@ -79,7 +82,7 @@ def _struct_member(name: Hashable, array: Any, keys: tuple[str, ...]) -> Any:
     return array
 
 
-def _from_arrow(table: Any, wanted: Wanted) -> Table:
+def _from_arrow(table: pa.Table, wanted: Wanted) -> Table:
     if wanted is None:
         wanted = names.without_pandas_index(table.schema)
     return _from_columns(table.column_names, wanted, lambda at: (table.column(at), Form.NUMPY))
@@ -95,7 +98,7 @@ def _from_pandas(frame: Any, wanted: Wanted) -> Table:
 def _from_polars(frame: Any, wanted: Wanted) -> Table:
     polars = sys.modules["polars"]
 
-    def read(position: int) -> tuple[Any, Form]:
+    def read(position: int) -> tuple[pa.Array, Form]:
         series = frame.to_series(position)
         if series.dtype in (polars.Categorical, polars.Enum):
             # Arrow would number the categories anew for each slice of a frame.
@@ -114,7 +117,7 @@ def _from_records(records: Sequence[Any], wanted: Wanted) -> Table:
         found.update(record)
     labels = list(found)
 
-    def read(position: int) -> tuple[Any, ColumnForm]:
+    def read(position: int) -> tuple[pa.Array, ColumnForm]:
         label = labels[position]
         return values.from_field(label, [record.get(label) for record in records])
 

@@ -18,7 +18,7 @@ _ARRAYS = np.ndarray, torch.Tensor
 _NUMERIC_CATEGORIES = "boolean", "decimal", "floating", "integer", "mixed-integer-float"
 
 
-def from_series(name: Hashable, series: Any) -> tuple[Any, ColumnForm]:
+def from_series(name: Hashable, series: Any) -> tuple[pa.Array, ColumnForm]:
     """Returns a pandas Series as an Arrow column, and the form of its samples' values."""
     if series.dtype.name == "category":
         return _from_categories(name, series.cat), Form.NUMPY
@@ -42,7 +42,7 @@ def _from_categories(name: Hashable, categorical: Any) -> Any:
     return from_series(name, categorical.categories.to_series())[0].take(codes)
 
 
-def from_field(name: Hashable, values: list[Any]) -> tuple[Any, ColumnForm]:
+def from_field(name: Hashable, values: list[object]) -> tuple[pa.Array, ColumnForm]:
     """Returns one field of some dicts as an Arrow column, and the form that its values had."""
     for row, value in enumerate(values):
         if isinstance(value, _NESTED) and _hides_array(value):
@@ -62,7 +62,7 @@ def _hides_array(value: Any) -> bool:
     )
 
 
-def _from_array(array: Any) -> Any:
+def _from_array(array: Any) -> pa.Array:
     """Returns an Arrow array with a value for each row of an ndarray."""
     values = pa.array(array.astype(array.dtype.newbyteorder("="), copy=False).ravel())
     for size in reversed(array.shape[1:]):
@@ -70,7 +70,9 @@ def _from_array(array: Any) -> Any:
     return values
 
 
-def _from_values(name: Hashable, values: Any, nan_is_null: bool = False) -> tuple[Any, ColumnForm]:
+def _from_values(
+    name: Hashable, values: object, nan_is_null: bool = False
+) -> tuple[pa.Array, ColumnForm]:
     try:
         if not isinstance(values, list):
             return pa.array(values, from_pandas=nan_is_null), Form.PYTHON
@@ -93,7 +95,7 @@ def _from_values(name: Hashable, values: Any, nan_is_null: bool = False) -> tupl
         ) from None
 
 
-def _from_paths(paths: list[Any], kinds: set[type]) -> tuple[Any, ColumnForm]:
+def _from_paths(paths: list[Any], kinds: set[type]) -> tuple[pa.Array, ColumnForm]:
     """They are stored as bytes, since a file's name need not be UTF-8."""
     encoded = [None if path is None else os.fsencode(path) for path in paths]
     kind = kinds.pop()
@@ -101,7 +103,7 @@ def _from_paths(paths: list[Any], kinds: set[type]) -> tuple[Any, ColumnForm]:
     return pa.array(encoded, pa.large_binary()), kind if is_uniform else pathlib.Path
 
 
-def _with_typed_empty_rows(values: list[Any]) -> list[Any]:
+def _with_typed_empty_rows(values: list[Any]) -> list[object]:
     """Gives each empty row the type of the others: ``torch.tensor([])`` is a float by accident."""
 
     def length(value: Any) -> int | None:
@@ -116,7 +118,7 @@ def _with_typed_empty_rows(values: list[Any]) -> list[Any]:
     return [empty if size == 0 else value for value, size in zip(values, lengths, strict=True)]
 
 
-def _from_arrays(values: list[Any], kinds: set[type], nan_is_null: bool) -> tuple[Any, Form]:
+def _from_arrays(values: list[Any], kinds: set[type], nan_is_null: bool) -> tuple[pa.Array, Form]:
     form = Form.NUMPY
     if any(issubclass(kind, torch.Tensor) for kind in kinds):
         form = Form.TENSOR

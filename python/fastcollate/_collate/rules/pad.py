@@ -36,7 +36,7 @@ class Padded(NamedTuple):
     lengths: torch.Tensor
 
 
-def _integers(name: str, value: Any, least: int, count: int | None = None) -> Any:
+def _integers(name: str, value: Any, least: int, count: int | None = None) -> object:
     """An int, or a tuple of `count` of them."""
     if not isinstance(value, Sequence):
         return integer_argument(name, value, least=least)

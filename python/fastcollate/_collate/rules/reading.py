@@ -36,7 +36,7 @@ def _check_modes(items: Column, field: Field) -> None:
             )
 
 
-def _from_sequence(item: Any) -> Any:
+def _from_sequence(item: Any) -> object:
     if isinstance(item, array.array):
         return np.asarray(item)
     return list(item) if isinstance(item, range) else item
@@ -225,7 +225,7 @@ class Reading:
                 self._emptied(model) if getattr(x, "shape", None) == (0,) else x for x in items
             ]
 
-    def _emptied(self, model: Any) -> Any:
+    def _emptied(self, model: Any) -> object:
         return model[(slice(None),) * (self._empty_dim % model.ndim) + (slice(0),)]
 
     def refuse_uneven(self) -> None:
