@@ -21,7 +21,7 @@ from fastcollate import (
     pad,
     stack,
 )
-from fastcollate._batch.picked import Selection
+from fastcollate._batch.selection import Selection
 from strategies import NUMPY_DTYPES, plain, random_ndarray, seeds, shapes
 from support import (
     Counts,

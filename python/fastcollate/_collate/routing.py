@@ -10,7 +10,7 @@ import torch
 
 from .. import _core, _tree
 from .._batch.columns import Column, NativeColumn, ValueColumn
-from .._batch.picked import Assembled, Selection
+from .._batch.selection import Assembled, Selection
 from .._batch.skeleton import IN_COLUMN, BatchSkeleton
 from .._compat import collation
 from .._errors import ArgumentError, CollateError, MissingKeyError, add_context

@@ -8,7 +8,7 @@ import torch
 
 from .. import _tree
 from .._batch.columns import Indices, NativeColumn
-from .._batch.picked import select_rows
+from .._batch.selection import select_rows
 from .._batch.skeleton import IN_COLUMN, BatchSkeleton
 from .._collate.field import type_name
 from .._errors import ArgumentError, ArgumentTypeError

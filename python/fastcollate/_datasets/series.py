@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from .. import _core
 from .._batch.columns import Array, Indices
-from .._batch.picked import Form, ValueType, rows_of
+from .._batch.selection import Form, ValueType, rows_of
 from .._collate.field import type_name
 from .._errors import ArgumentError, ArgumentTypeError, MissingKeyError
 from .._pickling import stored_as

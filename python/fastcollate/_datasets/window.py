@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from .. import _core
 from .._batch.columns import Indices, NativeColumn
-from .._batch.picked import Assembled, Selection, ValueType, rows_of
+from .._batch.selection import Assembled, Selection, ValueType, rows_of
 from .._batch.skeleton import BatchSkeleton
 from .._errors import ArgumentError, ArgumentTypeError, MissingKeyError, integer_argument
 from .._ipc import memmap

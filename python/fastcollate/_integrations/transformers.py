@@ -22,7 +22,7 @@ from .. import _core
 from .._batch.columns import Column
 from .._batch.comparing import same
 from .._batch.layout import with_dims_in_order
-from .._batch.picked import Form, Selection, ValueType, runs_of
+from .._batch.selection import Form, Selection, ValueType, runs_of
 from .._batch.skeleton import BatchSkeleton
 from .._collate.field import type_name
 from .._collate.replacement import Replacement, as_samples

@@ -7,7 +7,7 @@ import numpy as np
 
 from .. import _tree
 from .._batch.columns import Array, Indices, NativeColumn
-from .._batch.picked import select_rows
+from .._batch.selection import select_rows
 from .._batch.skeleton import IN_COLUMN, BatchSkeleton
 from .._collate.request import BatchRequest
 from .protocol import Batch, Finding, Reader, Share

@@ -8,7 +8,7 @@ import torch
 
 from .._batch.columns import BufferRows, Indices, NativeColumn, ValueColumn
 from .._batch.layout import FieldLayout
-from .._batch.picked import scratch
+from .._batch.selection import scratch
 from .._batch.skeleton import IN_COLUMN, BatchSkeleton
 from .._collate.request import BatchRequest
 from .._compat import collation

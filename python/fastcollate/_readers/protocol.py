@@ -16,8 +16,8 @@ import numpy as np
 from torch.utils.data import Dataset
 
 from .._batch.columns import Indices
-from .._batch.picked import merged
 from .._batch.row_threads import RowThreadPool
+from .._batch.selection import merged
 from .._batch.skeleton import BatchSkeleton
 from .._collate.request import BatchRequest
 

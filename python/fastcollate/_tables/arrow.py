@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from .._batch.columns import Indices, NativeColumn
-from .._batch.picked import Form, Selection
+from .._batch.selection import Form, Selection
 from .._errors import ArgumentError
 from .._pickling import stored_as
 from .._readers.columns import column_findings

@@ -16,7 +16,7 @@ from pyarrow import types
 
 from .. import _core
 from .._batch.columns import Indices, NativeColumn, ValueColumn
-from .._batch.picked import Form, Selection, ValueType, as_array, rows_of
+from .._batch.selection import Form, Selection, ValueType, as_array, rows_of
 from .._errors import ArgumentError
 from .decoding import expand_runs
 

@@ -9,7 +9,7 @@ import torch
 
 from .. import _core
 from .._batch.columns import Indices, NativeColumn
-from .._batch.picked import Assembled, Form, Selection, ValueType, as_array, rows_of
+from .._batch.selection import Assembled, Form, Selection, ValueType, as_array, rows_of
 from .._collate.field import type_name
 from .._errors import ArgumentTypeError
 from .columns import NumberPicker, Picker

@@ -14,7 +14,7 @@ import torch
 from .. import _tree
 from .._batch.columns import Indices, NativeColumn, ValueColumn
 from .._batch.comparing import same
-from .._batch.picked import Form, Selection, ValueType
+from .._batch.selection import Form, Selection, ValueType
 from .._batch.skeleton import IN_COLUMN, BatchSkeleton
 from .._collate.request import BatchRequest
 from .._compat import libraries, modes

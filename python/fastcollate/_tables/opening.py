@@ -7,7 +7,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from .._batch.picked import Form
+from .._batch.selection import Form
 from .._collate.field import type_name
 from .._compat.libraries import is_from
 from .._errors import ArgumentError, ArgumentTypeError, MissingKeyError

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from .._batch.picked import Form
+from .._batch.selection import Form
 from .._errors import ArgumentTypeError, RangeError
 from .arrow import ColumnForm
 

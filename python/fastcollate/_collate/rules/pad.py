@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from ... import _core
 from ..._batch.columns import Column
-from ..._batch.picked import Selection
+from ..._batch.selection import Selection
 from ..._compat import modes
 from ..._errors import ArgumentError, ArgumentTypeError, MismatchError, RangeError, integer_argument
 from ..field import Field

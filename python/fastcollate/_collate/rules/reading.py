@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from ... import _core
 from ..._batch.columns import Column, NativeColumn
-from ..._batch.picked import Selection
+from ..._batch.selection import Selection
 from ..._compat import modes
 from ..._errors import MismatchError, RangeError
 from .. import arrays, lists

@@ -8,7 +8,7 @@ import torch
 
 from ..._batch.columns import Column
 from ..._batch.layout import with_dims_in_order
-from ..._batch.picked import Selection
+from ..._batch.selection import Selection
 from ..._errors import ArgumentError
 from ..field import Field
 from .conversion import FIRST_DIM, ConvertingRule, Numbers
