@@ -43,7 +43,9 @@ class InPlaceDataset(OwnDataset, PicklesAsArguments):
         indices = index_tools.of_batch(index, self)
         if indices is None:
             return self._sample(index)
-        return stack(self._read(index_tools.as_list(indices), request_for(stack)))
+        is_plain = not self._overrides("__getitem__", "__getitems__")
+        as_integers = index_tools.as_sampled if is_plain else index_tools.as_list
+        return stack(self._read(as_integers(indices), request_for(stack)))
 
     @eager
     def __getitems__(self, indices: Any) -> Any:

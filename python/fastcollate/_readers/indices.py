@@ -102,3 +102,12 @@ def of_batch(index: Any, dataset: Sized) -> Any:
 def as_list(indices: Any) -> list[Any]:
     """Returns the indices as a list, with Python's numbers in place of an array's."""
     return indices.tolist() if isinstance(indices, (torch.Tensor, np.ndarray)) else list(indices)
+
+
+def as_sampled(indices: object) -> list[object] | SampledIndices:
+    """Returns what `as_list` does, but makes no Python number for each of a vector of int64."""
+    if type(indices) is torch.Tensor and indices.dtype is torch.int64 and indices.is_cpu:
+        indices = indices.clone().numpy()  # A NumPy view would keep the user's tensor from growing.
+    if type(indices) is np.ndarray and indices.ndim == 1 and indices.dtype == np.int64:
+        return indices.view(SampledIndices)
+    return as_list(indices)
