@@ -24,7 +24,7 @@ from .sources import Images, Resources
 
 _BYTES_FOR_A_THREAD = 8 << 20  # of files and decoded images that wait
 _MOST_PLANNED_PIXELS = 128 * 128  # of a PIL image, which the planner needs a whole copy of
-_LEAST_EARLY_BYTES = 64 << 10  # of a result that is worth copying to its row at once
+_LEAST_EARLY_VALUES = 16 << 10  # of a result that is worth copying to its row at once
 ONE_BY_ONE = "images transformed one by one"
 
 
@@ -193,11 +193,11 @@ class ImageBatch:
         The result then stays as it is.
         """
         result = self._others[row]
-        if type(result) is not torch.Tensor or not (found := inspect(result)):
+        if type(result) is not torch.Tensor or result.numel() < _LEAST_EARLY_VALUES:
             return
-        if result.nbytes < _LEAST_EARLY_BYTES or not result.untyped_storage().resizable():
-            return  # Memory that cannot be resized is borrowed, such as from NumPy.
-        if not self._fits(*found, False):
+        # Memory that cannot be resized is borrowed, such as from NumPy.
+        found = inspect(result)
+        if not (found and result.untyped_storage().resizable() and self._fits(*found, False)):
             return
         self._images[row].copy_(result)
         memory, dtype = weakref.ref(result.untyped_storage()), result.dtype

@@ -92,19 +92,22 @@ def _layout_of(pixels: torch.Tensor) -> bool | None:
 
 def _layout_key(source: Source, run: Sequence[Operation]) -> Hashable | None:
     """Returns all that the library's strides depend on, or None if that is unclear."""
-    key: list[object] = [source.kind]
-    if isinstance(source.pixels, torch.Tensor):
-        key.append(_layout_of(source.pixels))
-    elif isinstance(source.pixels, np.ndarray) and source.is_loaded:
-        key.append(source.pixels.flags.c_contiguous or None)
-    if None in key:
-        return None
-    height, width = source.size
-    for _, (rows, cols), _, function, table, _ in run:
+    pixels, layout = source.pixels, None
+    if source.kind.form is not Pillow:
+        if isinstance(pixels, torch.Tensor):
+            layout = _layout_of(pixels)
+        elif np.asarray(pixels).flags.c_contiguous:
+            layout = True
+        if layout is None:
+            return None
+    key: list[object] = [source.kind, layout]
+    before = source.size
+    for _, size, _, function, table, _ in run:
         if table.kind.form is not Pillow:
-            key += function, rows == height, cols == width, height == 1, width == 1
-            key += rows == 1, cols == 1
-        height, width = rows, cols
+            key += function, size[0] == 1, size[1] == 1
+            if size != before:
+                key += size[0] == before[0], size[1] == before[1], before[0] == 1, before[1] == 1
+        before = size
     return tuple(key)
 
 

@@ -52,7 +52,8 @@ def inspect(image: Any) -> tuple[Kind, Size] | None:
     form = type(image)
     if form in TENSOR_FORMS:
         plain = image if form is torch.Tensor else image.as_subclass(torch.Tensor)
-        if plain.ndim != 3 or not plain.is_cpu or plain.is_sparse or plain.requires_grad:
+        is_dense = plain.layout is torch.strided and not plain.is_nested
+        if plain.ndim != 3 or not (is_dense and plain.is_cpu) or plain.requires_grad:
             return None
         channels, height, width = plain.shape
         kind = Kind(form, channels, plain.dtype)

@@ -5,6 +5,8 @@ input, a known step gives a `Recorder`. Before a recorder that draws or moves pi
 it is compared with the step itself on made-up images.
 """
 
+import functools
+import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -60,6 +62,26 @@ def mapping_recorder(step: Step, table: Table) -> Recorder:
     return Recorder(lambda recipe: recipe.add_mapping(after, call), table=after)
 
 
+class _Scalars(threading.local):
+    """Makes torch's own draws in a third of the time, by reusing the tensors that receive them."""
+
+    @functools.cached_property
+    def _tensors(self) -> tuple[torch.Tensor, torch.Tensor]:
+        with torch.inference_mode(False):
+            return torch.zeros((), dtype=torch.int64), torch.zeros(())
+
+    def below(self, stop: int) -> int:
+        """Returns what ``torch.randint(stop, ())`` would."""
+        return int(self._tensors[0].random_(stop))
+
+    def fraction(self) -> float:
+        """Returns what ``torch.rand(())`` would."""
+        return self._tensors[1].uniform_().item()
+
+
+draw = _Scalars()
+
+
 class DrawingFrom(TorchFunctionMode):
     """Makes torch draw from a private generator on this thread, and so disturbs no other."""
 
@@ -73,7 +95,7 @@ class DrawingFrom(TorchFunctionMode):
         args: Sequence[object] = (),
         kwargs: Mapping[str, object] | None = None,
     ) -> object:
-        draws = func in (torch.rand, torch.randint, torch.Tensor.uniform_)
+        draws = func in (torch.rand, torch.randint, torch.Tensor.uniform_, torch.Tensor.random_)
         return func(
             *args, **{**(kwargs or {}), **({"generator": self._generator} if draws else {})}
         )

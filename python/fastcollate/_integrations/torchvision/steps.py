@@ -21,7 +21,7 @@ from ..._images.kinds import Kind, Pillow, Size
 from ..._images.planner import PlannerStep
 from ..._images.recipe import LibraryCall, Operation, Recipe, Table, source_of
 from ..._images.resizing import Resizer
-from ..._images.steps import KnownStep, Recorder, Step, mapping_recorder
+from ..._images.steps import KnownStep, Recorder, Step, draw, mapping_recorder
 from . import patches
 
 _LONGEST_SIDE = 1 << 24
@@ -140,7 +140,7 @@ def _flip(name: str, function_name: str, geometry: _Geometry) -> Recorder:
         return function(image)
 
     def record(recipe: Recipe) -> None:
-        if torch.rand(1).item() < probability:
+        if draw.fraction() < probability:
             recipe.add(name, recipe.size, (), flip)
 
     return Recorder(record, PlannerStep(name, probability=probability))
@@ -194,7 +194,10 @@ def _random_crop(geometry: _Geometry) -> Recorder:
             padding.record(recipe, (cols, 0, cols, 0))
         if rows:
             padding.record(recipe, (0, rows, 0, rows))
-        top, left, _, _ = step.get_params(DeferredImage(recipe), size)
+        top = left = 0
+        if recipe.size != size:  # On a small image, `get_params` would cost more than the pixels.
+            top = draw.below(recipe.size[0] - size[0] + 1)
+            left = draw.below(recipe.size[1] - size[1] + 1)
         geometry.crop(recipe, top, left, size)
 
     def record_v2(recipe: Recipe) -> None:
