@@ -43,9 +43,10 @@ class InPlaceDataset(OwnDataset, PicklesAsArguments):
         indices = index_tools.of_batch(index, self)
         if indices is None:
             return self._sample(index)
-        is_plain = not self._overrides("__getitem__", "__getitems__")
-        as_integers = index_tools.as_sampled if is_plain else index_tools.as_list
-        return stack(self._read(as_integers(indices), request_for(stack)))
+        if type(self)._read is not InPlaceDataset._read:  # The user's code may see the indices.
+            is_plain = not self._overrides("__getitem__", "__getitems__")
+            indices = (index_tools.as_sampled if is_plain else index_tools.as_list)(indices)
+        return stack(self._read(indices, request_for(stack)))
 
     @eager
     def __getitems__(self, indices: Any) -> Any:
@@ -66,7 +67,7 @@ class InPlaceDataset(OwnDataset, PicklesAsArguments):
         reader = self._reader()
         numbers = index_tools.integers(indices, len(self)) if len(indices) else None
         if numbers is None:
-            return list(map(self._sample, indices))
+            return list(map(self._sample, index_tools.as_list(indices)))
         batch = reader.read(numbers, request)
         return batch if request else as_samples(batch)
 
