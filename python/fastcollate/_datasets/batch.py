@@ -1,6 +1,5 @@
 """`BatchDataset`."""
 
-import contextlib
 import copy
 import functools
 from typing import Any, SupportsIndex
@@ -75,8 +74,10 @@ class BatchDataset(InPlaceDataset):
         if not len(indices):
             return []
         if request and isinstance(dataset, _MAY_HAVE_READERS):
-            with contextlib.suppress(Declined):  # Loading the samples one by one is our usual way.
+            try:
                 return self._readers.read(indices, request)
+            except Declined:
+                pass  # Loading the samples one by one is this class's usual way.
         if type(indices) is SampledIndices:
             indices = indices.tolist()
         if isinstance(dataset, MAY_WRAP):

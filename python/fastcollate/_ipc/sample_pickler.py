@@ -25,7 +25,7 @@ class _WithSlabs(NamedTuple):
     common: torch.Tensor  # whose arrays are copied out on arrival
 
 
-Packed = bytes | _WithSlabs
+PackedValue = bytes | _WithSlabs
 
 
 class _Pickler(pickle.Pickler):
@@ -74,7 +74,7 @@ class Packer:
         self._pickler = _Pickler(self._file, least_apart, self._apart)
         self._pickler.spares_batches = spares_batches
 
-    def pack(self, value: object) -> tuple[Packed, int]:
+    def pack(self, value: object) -> tuple[PackedValue, int]:
         """Returns a message, which must be unpacked exactly once, and its rough size in bytes."""
         pickler, file = self._pickler, self._file
         try:
@@ -109,7 +109,7 @@ def _with_slabs(data: bytes, buffers: list[memoryview]) -> _WithSlabs:
     return _WithSlabs(data, parts, sources.concat(target, torch.uint8, (0,), 0))
 
 
-def unpack(packed: Packed) -> Any:
+def unpack(packed: PackedValue) -> Any:
     if isinstance(packed, bytes):
         return pickle.loads(packed)
     common = packed.common.numpy()

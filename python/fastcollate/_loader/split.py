@@ -96,7 +96,7 @@ def _load_together(dataset: object, indices: Sequence[object]) -> list[object]:
 class _Samples:
     """Unpickles as the samples, also where nobody wants them any more."""
 
-    def __init__(self, packed: sample_pickler.Packed) -> None:
+    def __init__(self, packed: sample_pickler.PackedValue) -> None:
         self._packed = packed
 
     def __reduce__(self) -> tuple[object, ...]:
