@@ -230,3 +230,10 @@ def test_deferred_image_extends_its_recipe_until_pixels_are_needed():
 def test_result_that_the_step_keeps_is_read_when_torch_would_stack_it(folder, kept):
     transform = v1.Compose([v1.ToTensor(), lambda image: torch.as_tensor(kept[1]).copy_(image)])
     assert_loads_alike(folder(transform))
+
+
+@pytest.mark.parametrize("step", [v1.Resize((16, 20)), v1.CenterCrop(16)], ids=["resize", "crop"])
+def test_step_of_v1_drops_the_class_of_a_tv_tensor(step):
+    transform = v1.Compose([v2.ToImage(), step, v2.ToDtype(torch.float32, scale=True)])
+    fast = Transform(transform)
+    assert [type(fast(image)) for image in IMAGES] == [type(transform(each)) for each in IMAGES]

@@ -45,6 +45,8 @@ class _Geometry:
         if not (kind.is_tensor or kind.form is Pillow):
             raise Declined("gets an ndarray")
         self.step, self.kind, self.is_v2 = step, kind, ".v2." in type(step).__module__
+        if not self.is_v2 and kind.form not in (Pillow, torch.Tensor):
+            raise Declined("is of v1 and gets a tv_tensor, whose class it may drop")
         self.functions: Any = v1_functions
         if self.is_v2:
             from torchvision.transforms.v2 import functional
