@@ -237,3 +237,11 @@ def test_step_of_v1_drops_the_class_of_a_tv_tensor(step):
     transform = v1.Compose([v2.ToImage(), step, v2.ToDtype(torch.float32, scale=True)])
     fast = Transform(transform)
     assert [type(fast(image)) for image in IMAGES] == [type(transform(each)) for each in IMAGES]
+
+
+def test_unknown_first_step_gets_an_image_that_is_only_opened(folder):
+    def draft(image):
+        image.draft("RGB", (30, 30))
+        return image
+
+    assert_loads_alike(folder(v1.Compose([draft, v1.ToTensor()]), loader=Image.open))

@@ -35,6 +35,17 @@ class Group(NamedTuple):
     images: Images
     rows: Indices  # of the batch, in ascending order
 
+    def open(self, resources: Resources) -> Iterator[object]:
+        """Returns an iterator over the images, as sources wherever that cannot be noticed.
+
+        A source is decoded, and an unknown first step may rely on an image that is only opened:
+        ``draft`` and ``thumbnail`` then decode a JPEG at a smaller scale.
+        """
+        steps = self.pipeline.steps
+        if self.images.are_ours or (steps and steps[0].is_known):
+            return self.images.open(resources)
+        return self.images.as_they_are()
+
 
 class _Part(NamedTuple):
     """Images of one kind that have one program."""
@@ -129,12 +140,11 @@ class ImageBatch:
         self._threads = RowThreadPool(min(self._target.threads, self._count))
         budget = _BYTES_FOR_A_THREAD * self._target.threads
         resources = Resources(self._target, self._threads, budget // len(groups))
-        streams: list[Iterator[object]]
         if self._obstacle:
             self._causes["torch:"] = self._obstacle
-            streams = [map(each.images.load, range(len(each.rows))) for each in groups]
-        else:
-            streams = [each.images.open(resources) for each in groups]
+        streams = [
+            each.images.as_they_are() if self._obstacle else each.open(resources) for each in groups
+        ]
         is_in_turn, held = bool(self._causes), 0
         window: list[object] = []
         for row, owner in enumerate(self._owners):

@@ -41,10 +41,12 @@ class Images:
 
     Attributes:
         obstacle: Why each image has to be finished before the next is loaded, if it has to be.
+        are_ours: Whether we make the image objects. The user's may be opened and not yet decoded.
         block: The kind and the pixels of all the images, if they are arrays of one kind.
     """
 
     obstacle = "a function of yours loads them"
+    are_ours = False
     block: tuple[Kind, _core.Sources] | None = None
 
     def __init__(self, load: Load, files: Sequence[object]) -> None:
@@ -52,7 +54,11 @@ class Images:
 
     def open(self, resources: Resources) -> Iterator[object]:
         """Returns an iterator over each image's `Source`, or the value itself if it has none."""
-        return map(_as_source, map(self.load, range(len(self._files))))
+        return map(_as_source, self.as_they_are())
+
+    def as_they_are(self) -> Iterator[object]:
+        """Returns an iterator that loads each image as the user's code would get it."""
+        return map(self.load, range(len(self._files)))
 
     def name(self, position: int) -> str | None:
         """Returns the path of an image, if it came from one."""
@@ -72,6 +78,8 @@ class Values(Images):
 
 class Frames(Values):
     """Rows of an (N, H, W) or (N, H, W, 3) array of bytes, which pass for PIL images."""
+
+    are_ours = True
 
     def __init__(self, data: NDArray[np.uint8], indices: Indices) -> None:
         from PIL import Image
@@ -134,6 +142,8 @@ class Files(Images):
 
     `load` converts them to `mode`, if there is one. With `turns`, it applies their orientation.
     """
+
+    are_ours = True
 
     def __init__(
         self, load: Load, files: Sequence[object], mode: str | None = "RGB", turns: bool = False
