@@ -245,3 +245,12 @@ def test_unknown_first_step_gets_an_image_that_is_only_opened(folder):
         return image
 
     assert_loads_alike(folder(v1.Compose([draft, v1.ToTensor()]), loader=Image.open))
+
+
+def test_step_that_edits_the_original_tensor_runs_in_its_turn():
+    transform = v1.Compose([v1.CenterCrop(8), v1.Normalize([0.5] * 3, [0.3] * 3, inplace=True)])
+    ours, theirs = torch.ones(2, 3, 8, 8)
+    transform(theirs)
+    with pytest.raises(TypeError):
+        Collate({0: Transform(transform)})([(ours, 0), (None, 0)])
+    assert_same(ours, theirs)

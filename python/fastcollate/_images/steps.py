@@ -52,14 +52,20 @@ finders: list[Callable[[object, Guards], KnownStep | list[Step] | None]] = []
 list_refusals: list[Callable[[object], bool]] = []
 
 
-def mapping_recorder(step: Step, table: Table) -> Recorder:
+def mapping_recorder(step: Step, table: Table, in_place: bool = False) -> Recorder:
     """Returns the recorder of a step that draws nothing, and maps each value on its own."""
     after = table.followed_by(step)
 
     def call(image: object, _: object) -> object:
         return step(image)
 
-    return Recorder(lambda recipe: recipe.add_mapping(after, call), table=after)
+    def record(recipe: Recipe) -> None:
+        # Recipes are executed in any order, so none may write to a source, which others may share.
+        if in_place and recipe.source.kind.dtype == table.kind.dtype:
+            raise Declined("may edit the original tensor in place")
+        recipe.add_mapping(after, call)
+
+    return Recorder(record, table=after)
 
 
 class _Scalars(threading.local):

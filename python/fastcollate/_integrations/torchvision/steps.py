@@ -311,7 +311,9 @@ def describe_step(step: Any, guards: Guards) -> KnownStep | list[Step] | None:
         patches.guard_geometry(guards)
 
     def bind(table: Table) -> Recorder:
-        return mapping_recorder(step, table) if make is None else make(_Geometry(step, table.kind))
+        if make is None:
+            return mapping_recorder(step, table, bool(getattr(step, "inplace", False)))
+        return make(_Geometry(step, table.kind))
 
     return KnownStep(bind, (type(step).__module__, name, methods, *settings))
 
