@@ -254,3 +254,19 @@ def test_step_that_edits_the_original_tensor_runs_in_its_turn():
     with pytest.raises(TypeError):
         Collate({0: Transform(transform)})([(ours, 0), (None, 0)])
     assert_same(ours, theirs)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda: torchvision.tv_tensors.set_return_type("TVTensor"),
+        lambda: mock.patch.object(v2.Transform, "_call_kernel", lambda _, __, x, *a, **k: x),
+    ],
+    ids=["return_type", "dispatch"],
+)
+def test_change_to_the_dispatch_of_v2_counts(folder, change):
+    chosen = [v2.CenterCrop(9), v2.ToImage(), v1.ConvertImageDtype(torch.float32)]
+    dataset = folder(v1.Compose(chosen))
+    assert_loads_alike(dataset, fast := fastcollate.optimize(DataLoader(dataset, 4)))
+    with change():
+        assert_loads_alike(dataset, fast)

@@ -18,6 +18,10 @@ GLOBAL_HOOKS = [
 CALL_ATTRIBUTES = "_forward_hooks", "_forward_pre_hooks", "_compiled_call_impl"
 # Torchvision before 0.21 has these names for ``make_params`` and ``transform``.
 OLD_METHODS = "_get_params", "_transform"
+# A v2 step's ``forward`` also goes through these.
+DISPATCH_METHODS = "_needs_transform_list", "_call_kernel"
+# The module and the global in which ``tv_tensors.set_return_type`` keeps its setting.
+RETURN_TYPE = "torchvision.tv_tensors._torch_function_helpers", "_TORCHFUNCTION_SUBCLASS"
 # A v2 constructor derives these from `fill` and `ratio`, and the step then reads only them.
 FILL, LOG_RATIO = "_fill", "_log_ratio"
 

@@ -2,6 +2,7 @@
 
 import enum
 import functools
+import sys
 import types
 from collections.abc import Hashable
 
@@ -13,7 +14,11 @@ from ..._compat import transforms
 from ..._errors import Declined
 from ..._guards import Guards, defining_module
 
-_METHODS = "__call__", "forward", "get_params", "make_params", "transform", *transforms.OLD_METHODS
+_METHODS = (
+    *("__call__", "forward", "check_inputs", "get_params", "make_params", "transform"),
+    *transforms.OLD_METHODS,
+    *transforms.DISPATCH_METHODS,
+)
 _LIBRARIES = "torchvision", "torch", "PIL", "numpy", "typing", "collections"
 _PLAIN = int, float, np.number, str, enum.Enum, torch.dtype, type, types.NoneType
 # The engine does the work of these, so it would bypass a patch.
@@ -75,6 +80,12 @@ def guard_geometry(guards: Guards) -> None:
     for owner, name in *_PILLOWS, (torch, "rand"), (torch, "randint"):
         if _is_patch(guards.attribute(owner, name)):
             raise Declined(f"may call {name}, which has been patched")
+
+
+def guard_return_type(guards: Guards) -> None:
+    """Relies on ``set_return_type``, which decides whether v1's steps keep a tv_tensor's class."""
+    module, name = transforms.RETURN_TYPE
+    guards.attribute(sys.modules.get(module), name)
 
 
 def guard_setting(value: object, guards: Guards) -> Hashable:

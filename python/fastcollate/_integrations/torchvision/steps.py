@@ -309,6 +309,8 @@ def describe_step(step: Any, guards: Guards) -> KnownStep | list[Step] | None:
     settings = [patches.guard_setting(guards.item(vars(step), n), guards) for n in attributes]
     if make is not None:
         patches.guard_geometry(guards)
+    else:
+        patches.guard_return_type(guards)
 
     def bind(table: Table) -> Recorder:
         if make is None:
