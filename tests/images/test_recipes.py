@@ -270,3 +270,13 @@ def test_change_to_the_dispatch_of_v2_counts(folder, change):
     assert_loads_alike(dataset, fast := fastcollate.optimize(DataLoader(dataset, 4)))
     with change():
         assert_loads_alike(dataset, fast)
+
+
+def test_step_that_sets_the_size_of_a_later_one_counts_at_once(folder):
+    resize = v1.Resize(20)
+
+    def choose_scale(image):
+        resize.size = int(torch.randint(20, 60, ()))
+        return image
+
+    assert_loads_alike(folder(v1.Compose([choose_scale, resize, v1.CenterCrop(16), v1.ToTensor()])))

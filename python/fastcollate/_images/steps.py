@@ -6,6 +6,7 @@ it is compared with the step itself on made-up images.
 """
 
 import functools
+import operator
 import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -43,6 +44,7 @@ class KnownStep(NamedTuple):
 
     bind: Callable[[Table], Recorder]  # from the input's table. It may raise `Declined`.
     settings: Hashable  # equal for steps that do the same
+    attributes: tuple[str, ...] = ()  # the names of those settings in the step's ``vars``
 
 
 # Each returns None for a step of another library, and raises `Declined` for one that it cannot
@@ -155,6 +157,8 @@ class PipelineStep:
         self.function, self.name, self.is_known = function, name, not isinstance(known, str)
         self._known = known
         self._recorders: dict[Table, Recorder | str] = {}
+        self._names = () if isinstance(known, str) else known.attributes
+        self._values = [vars(function).get(each) for each in self._names]
 
     def recorder(self, table: Table | None) -> Recorder | str:
         """Returns the recorder for an input with that table, or the reason why there is none."""
@@ -162,6 +166,9 @@ class PipelineStep:
             return known
         if table is None:
             return "gets something other than a grey or colour image"
+        # The guards are checked between batches, but the user's code also runs between images.
+        if not all(map(operator.is_, self._values, map(vars(self.function).get, self._names))):
+            return "has been edited during a batch"
         if (recorder := self._recorders.get(table)) is None:
             recorder = self._recorders[table] = self._bind(known, table)
         return recorder

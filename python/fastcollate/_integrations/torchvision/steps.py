@@ -317,7 +317,7 @@ def describe_step(step: Any, guards: Guards) -> KnownStep | list[Step] | None:
             return mapping_recorder(step, table, bool(getattr(step, "inplace", False)))
         return make(_Geometry(step, table.kind))
 
-    return KnownStep(bind, (type(step).__module__, name, methods, *settings))
+    return KnownStep(bind, (type(step).__module__, name, methods, *settings), attributes)
 
 
 def refuses_lists(step: object) -> bool:
