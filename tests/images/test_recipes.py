@@ -280,3 +280,8 @@ def test_step_that_sets_the_size_of_a_later_one_counts_at_once(folder):
         return image
 
     assert_loads_alike(folder(v1.Compose([choose_scale, resize, v1.CenterCrop(16), v1.ToTensor()])))
+
+
+def test_crop_of_a_tensor_that_the_step_keeps_stays_a_view(folder):
+    kept = torch.zeros(3, 150, 170, dtype=torch.uint8)
+    assert_loads_alike(folder(v1.Compose([v1.PILToTensor(), kept.copy_, v1.CenterCrop(16)])))

@@ -17,7 +17,7 @@ from .._batch.row_threads import RowThreadPool
 from .._errors import add_context
 from .._memory import fallbacks
 from . import executor, pillow, planner
-from .kinds import Kind, Size, inspect
+from .kinds import Kind, Pillow, Size, inspect
 from .pipeline import Pipeline, unusual_settings
 from .recipe import Recipe, Source
 from .sources import Images, Resources
@@ -175,6 +175,8 @@ class ImageBatch:
                     self._others[row] = pipeline.run_as_it_is(value)
                 elif (recipe := self._record(row, pipeline, value)) and recipe.source is value:
                     waiting[row] = recipe
+                elif recipe and recipe.table.keeps_values and recipe.source.kind.form is not Pillow:
+                    self._others[row] = executor.execute(recipe)  # It may be a view of its source.
                 elif recipe:  # The user's code has made its source, and may yet change that.
                     self._execute({row: recipe})
                 recipe = None
