@@ -2,6 +2,7 @@
 
 import abc
 import copy
+import dataclasses
 import functools
 import gc
 import pickle
@@ -107,11 +108,37 @@ def test_edit_after_the_first_batch_counts(edit):
     assert not torch.equal(after[0][0], before[0][0])
 
 
-def test_method_that_is_set_on_the_instance_counts():
-    loader = DataLoader(Table(), 3)
+@pytest.mark.parametrize("make", [Table, nested, lambda: fastcollate.ArrayDataset(torch.arange(6))])
+@pytest.mark.parametrize("in_subset", [False, True])
+def test_method_that_is_set_on_the_instance_counts(make, in_subset):
+    dataset = make()
+    loader = DataLoader(Subset(dataset, [2, 1]) if in_subset else dataset, 3)
     list(fast := optimize(loader))
-    loader.dataset.__getitems__ = lambda indices: [-index for index in indices]
+    dataset.__getitems__ = lambda indices: [-index for index in indices]
     assert_same(list(fast), list(loader))
+
+
+class Holding(TensorDataset):
+    def __init__(self, tensors):
+        self.tensors = tensors
+
+    def __len__(self):
+        return 4
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize(
+    "tensors",
+    [
+        lambda: (list("abcd"), torch.arange(4)),
+        lambda: torch.arange(8).view(2, 4),
+        lambda: (torch.arange(4), torch.arange(6)),
+        lambda: (torch.nested.nested_tensor([torch.ones(2)] * 4),),
+    ],
+)
+def test_tensor_dataset_may_hold_anything_that_can_be_indexed(tensors):
+    loader = DataLoader(Holding(tensors()), 2, sampler=[0, 1, 2, -1])
+    assert_same(list(optimize(loader)), list(loader))
 
 
 def test_lost_fast_path_is_counted_with_its_cause(caplog):
@@ -178,6 +205,28 @@ def test_class_notices_nothing():
     del fast, proxy
     gc.collect()
     assert events == []
+
+
+def test_type_of_a_proxy_serves_as_the_originals_class():
+    @dataclasses.dataclass
+    class Named(TensorDataset):
+        tensors: tuple
+        CLASSES = "cat", "dog"
+
+    proxy = optimize(DataLoader(Named((torch.arange(4),)), 2)).dataset
+    assert type(type(proxy)(proxy.tensors)) is type(dataclasses.replace(proxy)) is Named
+    assert (type(proxy).CLASSES, proxy.__doc__) == (Named.CLASSES, Named.__doc__)
+
+
+def test_proxy_has_the_originals_operators():
+    class Algebra(Table):
+        __iter__ = None
+        __or__ = __sub__ = __rmul__ = __format__ = lambda self, other: other
+
+    proxy = optimize(DataLoader(Algebra(), 2)).dataset
+    assert (proxy | 1, proxy - 2, 3 * proxy, f"{proxy:x}") == (1, 2, 3, "x")
+    with pytest.raises(TypeError, match="not iterable"):
+        iter(proxy)
 
 
 def test_proxy_reads_and_writes_the_original():

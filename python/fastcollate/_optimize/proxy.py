@@ -24,8 +24,11 @@ from .._readers.leaves import LeafReaders
 from .._readers.protocol import Reader, TakesIndexArrays
 
 # Python looks these up on the real class. A proxy has those that the original has.
+_OPERATORS = "add sub mul matmul truediv floordiv mod pow lshift rshift and or xor"
 _SPECIAL_METHODS = (
-    *("__add__", "__iadd__", "__radd__", "__mul__", "__call__", "__enter__", "__exit__"),
+    *(f"__{side}{name}__" for name in _OPERATORS.split() for side in ("", "r", "i")),
+    *("__neg__", "__pos__", "__invert__", "__lt__", "__le__", "__gt__", "__ge__", "__ne__"),
+    *("__call__", "__enter__", "__exit__", "__next__", "__format__", "__fspath__"),
     *("__getitem__", "__setitem__", "__delitem__", "__contains__", "__iter__", "__reversed__"),
     *("__len__", "__bool__", "__eq__", "__hash__", "__repr__", "__str__"),
 )
@@ -103,11 +106,26 @@ def _passing_on(name: str) -> Callable[..., object]:
     return method
 
 
-@functools.cache
-def _proxy_class(name: str, special_methods: tuple[str, ...]) -> type[Proxy]:
-    members: dict[str, object] = {each: _passing_on(each) for each in special_methods}
+class _ProxyType(type):
+    """Makes ``type(proxy)`` build objects of the original's class, and show its attributes."""
+
+    __original__: type
+
+    def __call__(cls, *arguments: object, **options: object) -> object:
+        return cls.__original__(*arguments, **options)
+
+    def __getattr__(cls, name: str) -> object:
+        return getattr(vars(cls)["__original__"], name)
+
+
+@functools.lru_cache(64)
+def _proxy_class(kind: type, special_methods: tuple[str, ...]) -> type:
+    members: dict[str, object] = {  # A class sets one to None in order to forbid it.
+        name: None if getattr(kind, name) is None else _passing_on(name) for name in special_methods
+    }
     members["__dict__"] = property(lambda self: vars(self.__readers__.dataset))
-    return type(name, (Proxy,), members | {"__slots__": ()})
+    members |= {"__slots__": (), "__original__": kind, "__doc__": kind.__doc__}
+    return _ProxyType(kind.__name__, (Proxy,), members)
 
 
 @stored_as("optimized_dataset")
@@ -115,10 +133,10 @@ def proxy_of(dataset: object, readers: LeafReaders | None = None) -> Any:
     """Returns a proxy of the dataset. `readers` are those that a plan has found for it already."""
     kind = type(dataset)
     special = (name for name in _SPECIAL_METHODS if _defines(kind, name))
-    proxy = object.__new__(_proxy_class(kind.__name__, tuple(special)))
+    proxy: object = object.__new__(_proxy_class(kind, tuple(special)))
     object.__setattr__(proxy, "__readers__", readers or LeafReaders(dataset, find_reader))
     return proxy
 
 
 def _defines(kind: type, name: str) -> bool:
-    return any(vars(base).get(name) for base in kind.__mro__[:-1])
+    return any(name in vars(base) for base in kind.__mro__[:-1])

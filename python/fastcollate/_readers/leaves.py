@@ -1,8 +1,10 @@
 """Keeps a reader for each leaf of a dataset, for as long as its guards hold."""
 
+import operator
 from collections.abc import Callable
 from typing import NamedTuple, cast
 
+import torch
 from torch.utils.data import TensorDataset
 
 from .._collate.request import BatchRequest
@@ -10,6 +12,7 @@ from .._errors import Declined
 from .._guards import Guards
 from . import resolver
 from .columns import ArrayReader
+from .indices import is_array
 from .protocol import Batch, OwnDataset, Reader, Share, loads_as_written
 from .samples import SampleReader
 
@@ -18,19 +21,29 @@ FindReader = Callable[[object, Guards], Reader]
 NEEDS_SAMPLES = "the collate function needs samples"
 
 
+def _have_equal_rows(arrays: object) -> bool:
+    """Returns whether these are an array and others of its length. A subclass may hold anything."""
+    if not (isinstance(arrays, (tuple, list)) and arrays and is_array(arrays[0])):
+        return False
+    if any(isinstance(each, torch.Tensor) and each.is_nested for each in arrays):
+        return False
+    return len(set(map(operator.length_hint, arrays))) == 1
+
+
 def find_reader(dataset: object, guards: Guards) -> Reader:
     """Returns the reader of a ``TensorDataset``, or of one of our own datasets."""
     kind = type(dataset)
     if issubclass(kind, TensorDataset):
         keeps = guards.keeps_methods(kind, TensorDataset, "__getitem__", "__getitems__")
         keeps = keeps and not guards.item(vars(dataset), "__getitems__")
-        if keeps and (tensors := guards.attribute(dataset, "tensors")):
+        if keeps and _have_equal_rows(tensors := guards.attribute(dataset, "tensors")):
             if isinstance(tensors, list):
                 guards.contents(tensors)
             return ArrayReader(tuple(tensors), copies=False)
     elif issubclass(kind, OwnDataset):
         for name in ("__getitem__", "__getitems__"):
             guards.attribute(kind, name)
+        guards.item(vars(dataset), "__getitems__")
         if loads_as_written(dataset):
             if isinstance(arrays := guards.attribute(dataset, "arrays"), dict):
                 guards.contents(arrays)

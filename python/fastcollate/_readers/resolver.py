@@ -25,7 +25,7 @@ MAY_WRAP = OwnDataset, Subset, ConcatDataset
 def _loads_as(dataset: object, base: type[Subset[object] | ConcatDataset[object]]) -> bool:
     """Returns whether the dataset is of that class, and neither a subclass nor a patch loads it."""
     kind = type(dataset)
-    if not issubclass(kind, base):
+    if not issubclass(kind, base) or "__getitems__" in vars(dataset):
         return False
     for name in ("__getitem__", "__getitems__"):
         method = getattr(kind, name, None)
