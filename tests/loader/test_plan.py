@@ -229,6 +229,20 @@ def test_proxy_has_the_originals_operators():
         iter(proxy)
 
 
+def test_resuming_restores_a_generator_of_the_originals_class():
+    class Drawing(Table):
+        generator = torch.Generator()
+
+    fast = optimize(DataLoader(Drawing(), 2))
+    next(batches := iter(fast))
+    torch.rand(1, generator=Drawing.generator)
+    state, expected = fast.state_dict(), torch.rand(1, generator=Drawing.generator)
+    Drawing.generator = torch.Generator()
+    (resumed := optimize(DataLoader(Drawing(), 2))).load_state_dict(state)
+    assert_same(list(resumed), list(batches))
+    assert torch.rand(1, generator=Drawing.generator) == expected
+
+
 def test_proxy_reads_and_writes_the_original():
     proxy = optimize(DataLoader(dataset := Table(), 2)).dataset
     proxy.epoch = 3

@@ -29,7 +29,7 @@ class InPlaceDataset(OwnDataset, PicklesAsArguments):
 
     def _overrides(self, *methods: str) -> bool:
         kind = type(self)
-        for name in methods:  # noqa: SIM110  A generator would add calls to every batch.
+        for name in methods:  # A generator would add calls to every batch.
             if getattr(kind, name) is not getattr(InPlaceDataset, name) or name in vars(self):
                 return True
         return False

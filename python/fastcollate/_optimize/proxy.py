@@ -20,8 +20,8 @@ from .._memory import fallbacks
 from .._pickling import stored_as
 from .._readers import leaves
 from .._readers.indices import SampledIndices
-from .._readers.leaves import LeafReaders
-from .._readers.protocol import Reader, TakesIndexArrays
+from .._readers.leaves import HasReaders, LeafReaders
+from .._readers.protocol import Reader
 
 # Python looks these up on the real class. A proxy has those that the original has.
 _OPERATORS = "add sub mul matmul truediv floordiv mod pow lshift rshift and or xor"
@@ -39,11 +39,10 @@ def find_reader(dataset: object, guards: Guards) -> Reader:
     return _integrations.reader_for(dataset, guards) or leaves.find_reader(dataset, guards)
 
 
-class Proxy(TakesIndexArrays):
-    """Has a single attribute of its own, whose name no dataset uses."""
+class Proxy(HasReaders):
+    """Passes everything on to the dataset of its readers."""
 
-    __slots__ = "__readers__", "__weakref__"
-    __readers__: LeafReaders
+    __slots__ = ()
 
     @eager
     def __getitems__(self, indices: Any) -> Any:
@@ -131,7 +130,7 @@ def _proxy_class(kind: type, special_methods: tuple[str, ...]) -> type:
 @stored_as("optimized_dataset")
 def proxy_of(dataset: object, readers: LeafReaders | None = None) -> Any:
     """Returns a proxy of the dataset. `readers` are those that a plan has found for it already."""
-    kind = type(dataset)
+    kind: type = type(dataset)
     special = (name for name in _SPECIAL_METHODS if _defines(kind, name))
     proxy: object = object.__new__(_proxy_class(kind, tuple(special)))
     object.__setattr__(proxy, "__readers__", readers or LeafReaders(dataset, find_reader))

@@ -13,7 +13,7 @@ from .._guards import Guards
 from . import resolver
 from .columns import ArrayReader
 from .indices import is_array
-from .protocol import Batch, OwnDataset, Reader, Share, loads_as_written
+from .protocol import Batch, OwnDataset, Reader, Share, TakesIndexArrays, loads_as_written
 from .samples import SampleReader
 
 # Returns a leaf's reader, or raises `Declined`. It notes in the guards what it has relied on.
@@ -121,3 +121,10 @@ class LeafReaders:
         if any(kind.makes_samples for kind in kinds):  # whose draws must come in the batch's order
             raise Declined("the concatenated datasets are of different kinds")
         return Reader.read_together(shares, request)
+
+
+class HasReaders(TakesIndexArrays):
+    """The base of a proxy. Its single attribute has a name that no dataset uses."""
+
+    __slots__ = "__readers__", "__weakref__"
+    __readers__: LeafReaders

@@ -18,6 +18,7 @@ import numpy as np
 import torch
 from torch.utils import data
 
+from ..._readers.leaves import HasReaders
 from .random_states import KINDS, Path
 
 Members = dict[Any, object]
@@ -150,6 +151,8 @@ def _items_of(container: Any, base: Any, most: int | None) -> Members:
 
 def _members_of(owner: Any, places_of: _PlacesOf, most: int | None = None) -> Members:
     """Returns what the object refers to directly, with the first `most` of a container's items."""
+    if issubclass(type(owner), HasReaders):  # A proxy's class lacks the original's generators.
+        owner = owner.__readers__.dataset
     kind = type(owner)
     if kind is types.FunctionType:
         return _captured_by(owner)
