@@ -6,7 +6,6 @@ it is compared with the step itself on made-up images.
 """
 
 import functools
-import operator
 import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -157,8 +156,9 @@ class PipelineStep:
         self.function, self.name, self.is_known = function, name, not isinstance(known, str)
         self._known = known
         self._recorders: dict[Table, Recorder | str] = {}
-        self._names = () if isinstance(known, str) else known.attributes
-        self._values = [vars(function).get(each) for each in self._names]
+        self._attributes = {} if isinstance(known, str) else vars(function)
+        names = () if isinstance(known, str) else known.attributes
+        self._settings = [(name, self._attributes.get(name)) for name in names]
 
     def recorder(self, table: Table | None) -> Recorder | str:
         """Returns the recorder for an input with that table, or the reason why there is none."""
@@ -167,8 +167,9 @@ class PipelineStep:
         if table is None:
             return "gets something other than a grey or colour image"
         # The guards are checked between batches, but the user's code also runs between images.
-        if not all(map(operator.is_, self._values, map(vars(self.function).get, self._names))):
-            return "has been edited during a batch"
+        for name, value in self._settings:
+            if self._attributes.get(name) is not value:
+                return "has been edited during a batch"
         if (recorder := self._recorders.get(table)) is None:
             recorder = self._recorders[table] = self._bind(known, table)
         return recorder
