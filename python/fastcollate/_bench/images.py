@@ -141,7 +141,7 @@ def _single_image_workload(name: str, size: tuple[int, int]) -> Workload:
 def _hand_over_workloads(train: Callable[[int], _Job]) -> list[Workload]:
     """Returns the jobs with a step that we do not know."""
     ours, without = partial(_ours, 2), "fastcollate, without the step"
-    base = _workload("cifar-cutout", "the same, and then a cutout of the user's own", cifar, 4)
+    base = _workload("cifar-cutout", "image-cifar and then a cutout of the user's own", cifar, 4)
     contenders = {
         name: partial(_with_step, 4, _cutout, way) for name, way in base.contenders.items()
     }
