@@ -388,3 +388,18 @@ def test_cache_that_changes_during_the_search():
         gc.set_threshold(*thresholds)
         gc.callbacks.remove(fill)
     assert ("dataset", "rng") in formats.unpack(state)["random"]
+
+
+@modes("inline", "processes")
+def test_dataset_may_hold_an_object_whose_class_cannot_be_hashed(mode):
+    class Comparing(type):
+        def __eq__(cls, other):
+            return cls is other
+
+    dataset = Noise()
+    dataset.odd = [Comparing("Odd", (), {})()] * 40
+    batches = iter(loader := DataLoader(dataset, 4, **mode))
+    next(batches)
+    state, expected = loader.state_dict(), list(batches)
+    loader.load_state_dict(state)
+    assert_same(list(loader), expected)

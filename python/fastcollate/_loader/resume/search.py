@@ -11,7 +11,7 @@ import random
 import types
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
@@ -34,7 +34,7 @@ TORCH_SAMPLERS = (
     data.SubsetRandomSampler,
     data.WeightedRandomSampler,
 )
-_SCALARS = frozenset({type(None), bool, int, float, str, bytes, range})
+_SCALARS = frozenset(map(id, (type(None), bool, int, float, str, bytes, range)))
 _OPAQUE = (
     type,
     types.ModuleType,
@@ -183,7 +183,9 @@ class Search:
     def add(self, value: Any, path: Path) -> bool:
         """Searches the value, and returns whether it is or holds a generator."""
         kind = type(value)
-        if kind in _SCALARS or issubclass(kind, _OPAQUE) or len(path) > _DEEPEST:
+        if id(kind) in _SCALARS or issubclass(kind, _OPAQUE) or len(path) > _DEEPEST:
+            return False
+        if not isinstance(kind, Hashable):  # Its metaclass has ``__eq__``, so no cache takes it.
             return False
         if (known := self._leads_to_one.get(id(value))) is not None:
             return known
@@ -197,14 +199,14 @@ class Search:
             self._visit(value)
         if length > _SHORT:
             members = _members_of(value, self._places_of, _SAMPLED)
-            one_of_each = {type(member): key for key, member in reversed(members.items())}
+            one_of_each = {id(type(member)): key for key, member in reversed(members.items())}
             if not any(self.add(members[key], (*path, key)) for key in one_of_each.values()):
                 return False
         elif kind is base and not length:
             return False
         barren = 0  # the items since one had a new generator: samples may all share one
         for key, member in _members_of(value, self._places_of).items():
-            if type(member) not in _SCALARS:
+            if id(type(member)) not in _SCALARS:
                 count = len(self.generators)
                 found |= self.add(member, (*path, key))
                 barren = barren + 1 if len(self.generators) == count else 0
