@@ -1,10 +1,9 @@
 """PyG's ``Batch``, from a list of ``Data`` or straight from an ``InMemoryDataset``'s store."""
 
 import copy
-import functools
 import sys
-from collections.abc import Callable, Collection, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,7 +15,6 @@ from torch_geometric.loader.dataloader import Collater
 from .. import _core
 from .._batch.columns import Column, Indices, NativeColumn
 from .._batch.comparing import same
-from .._batch.layout import has_row_major_strides
 from .._batch.skeleton import IN_COLUMN, BatchSkeleton
 from .._collate.adapters import Adapter
 from .._collate.replacement import Replacement, as_samples
@@ -32,198 +30,20 @@ from .._readers.columns import GATHERED
 from .._readers.protocol import Finding, Reader
 from .._readers.resolver import checked
 from .._trust import FirstUseCheck, by_library
+from .graph_joining import (
+    DATA_METHODS,
+    SHIFTED_DTYPES,
+    GraphTensors,
+    Joined,
+    assemble_batch,
+    batch_from_list,
+    counts_nodes,
+    is_index_key,
+    join_tensors,
+    may_be_channels_last,
+)
 
-_SHIFTED_DTYPES = torch.int32, torch.int64
 _BLANK = Data()
-_DATA_METHODS = "__inc__", "__cat_dim__", "num_nodes", "stores"
-
-
-class _Tensors(NamedTuple):
-    """One attribute of every graph, not copied yet."""
-
-    sources: _core.Sources
-    order: list[int]  # which puts the sources' dimensions back
-    dim: int | None  # to join along. None stacks
-    sizes: Indices
-
-
-class _Joined(NamedTuple):
-    """One attribute of the batch, and what ``to_data_list`` needs to take it apart."""
-
-    value: object
-    slices: object
-    shifts: object
-
-
-def _join(tensors: _Tensors, steps: Indices | None, target: _core.Target) -> _Joined | None:
-    """Returns the joined attribute, or None if PyG has to join it.
-
-    Each graph's values are shifted by the sum of the `steps` of the graphs before it.
-    """
-    sources, order, dim, sizes = tensors
-    dtype = sources.dtype
-    shifts = _core.segment_bounds(
-        np.zeros(len(sizes) - 1, np.int64) if steps is None else steps[:-1], target
-    )
-    shifted = steps is not None and bool(steps[:-1].sum())
-    if shifted and dtype not in _SHIFTED_DTYPES:
-        return None
-    if dim is None:
-        value = sources.stack_unless_ragged(target.with_channels_last(False), dtype)
-    else:
-        try:
-            value = sources.concat(target, dtype, order, dim)
-        except ValueError:  # the other dimensions differ
-            return None
-    if value is None:
-        return None
-    if shifted and steps is not None:
-        _core.shift_segments(value, dim or 0, sizes, steps)
-    return _Joined(value, _core.segment_bounds(sizes, target), shifts)
-
-
-def _counts_nodes(keys: Collection[str]) -> str | None:
-    """Returns the attribute whose size PyG takes as the number of nodes."""
-    named = (key for key in keys if key in pyg.NODE_KEYS)
-    return next(named, None) or next((key for key in keys if "node" in key), None)
-
-
-def _is_index(key: str) -> bool:
-    return "index" in key or key == "face"
-
-
-def _batches_like_data(kind: type) -> bool:
-    return all(getattr(kind, name) is getattr(Data, name) for name in _DATA_METHODS)
-
-
-def _check_library(guards: Guards) -> None:
-    """Raises `Declined` if the code with which PyG batches graphs is patched, or is not as ours."""
-    functions = [
-        guards.attribute(Batch, "from_data_list"),
-        guards.item(vars(sys.modules[Batch.__module__]), "collate"),
-    ]
-    keeps = guards.keeps_methods(Data, Data, "stores_as", *_DATA_METHODS)
-    if not (keeps and all(defining_module(f).startswith("torch_geometric.") for f in functions)):
-        raise Declined("the code with which PyG batches graphs has been patched")
-    _CHECK.require(None)
-
-
-@functools.cache
-def _blank_batch() -> Batch:
-    """Returns a ``Batch`` to copy. Making one defines a class, which outlasts a small batch."""
-    return pyg.new_batch(Batch, Data)
-
-
-def _assemble(
-    kind: type,
-    attributes: Mapping[str, _Joined | list[int]],
-    nodes: Indices | None,
-    count: int,
-    follow: Collection[str],
-    target: _core.Target,
-) -> Any:
-    """Returns the ``Batch``. A list among the attributes is each graph's ``num_nodes``."""
-    batch = copy.copy(_blank_batch()) if kind is Data else pyg.new_batch(Batch, kind)
-    store, slices, shifts = batch.stores[0], {}, {}
-    (entries,) = pyg.attributes_of([batch])  # The store's own way to set one takes far longer.
-
-    def assignment(sizes: Indices) -> tuple[torch.Tensor, torch.Tensor]:
-        return _core.segment_numbers(sizes, target), _core.segment_bounds(sizes, target)
-
-    for key, joined in attributes.items():
-        if isinstance(joined, list):
-            pyg.set_node_counts(store, joined)
-            continue
-        entries[key], slices[key], shifts[key] = joined
-        if key in follow:
-            bounds = joined.slices
-            entries[f"{key}_batch"], entries[f"{key}_ptr"] = (
-                assignment(bounds.diff().numpy())
-                if isinstance(bounds, torch.Tensor) and bounds.ndim == 1
-                else pyg.batch_and_ptr(bounds)
-            )
-    if nodes is not None:
-        entries["batch"], entries["ptr"] = assignment(nodes)
-    pyg.set_layout(store, count, slices, shifts)
-    return batch
-
-
-def _may_be_channels_last(tensor: torch.Tensor) -> bool:
-    """Returns whether PyG's join, which may add a dimension first, could keep that format."""
-    return tensor.ndim > 2 and not (
-        tensor.layout == torch.strided and has_row_major_strides(tensor)
-    )
-
-
-def _listed_tensors(graph: Data, key: str, values: list[Any]) -> _Tensors | None:
-    first = values[0]
-    if set(map(type, values)) != {torch.Tensor} or _may_be_channels_last(first):
-        return None
-    if (sources := _core.read_sources(tuple(values))) is None:
-        return None
-    dim, rank = graph.__cat_dim__(key, first, graph.stores[0]), first.ndim
-    if dim is None or (rank == 0 and dim in (0, -1)):
-        return _Tensors(sources, [], None, np.ones(len(values), np.int64))
-    if type(dim) is not int or not -rank <= dim < rank:
-        return None
-    return _Tensors(sources, list(range(rank)), dim % rank, sources.lengths(dim % rank))
-
-
-def _from_list(
-    graphs: Column, follow: Collection[str], exclude: Collection[str], target: _core.Target
-) -> object:
-    first, kind = graphs[0], type(graphs[0])
-    if not isinstance(first, Data) or isinstance(first, Batch) or kind.stores is not Data.stores:
-        raise Declined(kind.__name__)
-    if set(map(type, graphs)) != {kind} or kind.stores_as is not Data.stores_as:
-        raise Declined("graphs of several classes")
-    records = pyg.attributes_of(graphs)
-    keys = list(records[0])
-    if any(list(record) != keys for record in records):
-        raise Declined("graphs with different attributes")
-    columns = {key: [record[key] for record in records] for key in keys}
-    if any(
-        isinstance(values[0], torch.Tensor) and not values[0].is_cpu for values in columns.values()
-    ):
-        raise Declined("not on the CPU")
-    tensors = {key: _listed_tensors(first, key, values) for key, values in columns.items()}
-
-    plain, nodes = _batches_like_data(kind), None
-    if first.stores[0].can_infer_num_nodes:
-        counted = (
-            None if "num_nodes" in keys or not plain else tensors.get(_counts_nodes(keys) or "")
-        )
-        if counted is not None and counted.dim is not None:
-            nodes = counted.sizes
-        else:
-            nodes = np.array([int(graph.stores[0].num_nodes or 0) for graph in graphs], np.int64)
-
-    attributes: dict[str, _Joined | list[int]] = {}
-    for key, values in columns.items():
-        if key in exclude or key == "ptr":
-            continue
-        if key == "num_nodes":
-            attributes[key] = values
-            continue
-        joined = None
-        if (found := tensors[key]) is not None:
-            if plain and "batch" not in key and not _is_index(key):
-                joined = _join(found, None, target)
-            elif plain and "batch" not in key and nodes is not None and nodes.all():
-                joined = _join(found, nodes, target)
-            elif (steps := _own_steps(graphs, key, values, found)) is not None:
-                joined = _join(found, steps, target)
-        attributes[key] = joined or _Joined(*pyg.collate_attribute(key, values, list(graphs)))
-    return _assemble(kind, attributes, nodes, len(graphs), follow, target)
-
-
-def _own_steps(graphs: Column, key: str, values: list[Any], found: _Tensors) -> Indices | None:
-    """Returns what each graph's ``__inc__`` gives, or None unless those are integers."""
-    if found.dim is None:
-        values = [value.unsqueeze(0) for value in values]
-    pairs = zip(graphs, values, strict=True)
-    steps = [graph.__inc__(key, value, graph.stores[0]) for graph, value in pairs]
-    return np.array(steps, np.int64) if set(map(type, steps)) == {int} else None
 
 
 def _is_view(value: object, stored: object, bounds: Any, row: int, dim: int) -> bool:
@@ -257,7 +77,7 @@ class _Store:
         self.cache: list[object] | None = None
         self.gathered = np.zeros(self.length, bool)
         self._attributes = {key: record[key] for key in self.slices if record.get(key) is not None}
-        self._counted = _counts_nodes(self._attributes) or ""
+        self._counted = counts_nodes(self._attributes) or ""
         self.obstacle = self._find_obstacle()
 
     def _find_obstacle(self) -> str:
@@ -270,11 +90,11 @@ class _Store:
             if "batch" in key:
                 return f"PyG shifts attribute {key!r} by its own values"
             self.guards.attribute(stored, "requires_grad")
-            if not _core.layout_of(stored) or not stored.ndim or _may_be_channels_last(stored):
+            if not _core.layout_of(stored) or not stored.ndim or may_be_channels_last(stored):
                 return f"attribute {key!r} is not a plain, row-major tensor on the CPU"
             if bounds.ndim != 1 or bounds.dtype is not torch.int64:
                 return f"attribute {key!r} is not cut along one dimension"
-            if _is_index(key) and stored.dtype not in _SHIFTED_DTYPES:
+            if is_index_key(key) and stored.dtype not in SHIFTED_DTYPES:
                 return f"attribute {key!r} is an index of {stored.dtype}"
         if self._counts is not None:
             is_counted = set(map(type, self._counts)) == {int}
@@ -300,13 +120,13 @@ class _Store:
         return list(attributes) == list(expected) and all(
             attributes[key] is stored[row]
             if type(stored) is list
-            else _is_view(attributes[key], stored, self.slices[key], row, -_is_index(key))
+            else _is_view(attributes[key], stored, self.slices[key], row, -is_index_key(key))
             for key, stored in expected.items()
         )
 
-    def _tensors(self, key: str, stored: torch.Tensor, rows: Indices) -> _Tensors:
-        order, changed_format = list(range(stored.ndim)), _may_be_channels_last(stored)
-        if dim := order[-1] if _is_index(key) else 0:
+    def _tensors(self, key: str, stored: torch.Tensor, rows: Indices) -> GraphTensors:
+        order, changed_format = list(range(stored.ndim)), may_be_channels_last(stored)
+        if dim := order[-1] if is_index_key(key) else 0:
             order[0], order[dim], stored = dim, 0, stored.transpose(0, dim)
         # A tensor's memory can move, as when it is shared, so no view of it is kept.
         storage = _core.read_storage((stored,))
@@ -314,7 +134,7 @@ class _Store:
         if storage is None or bounds is None or changed_format:
             raise Declined(f"attribute {key!r} has changed in place")
         sources = storage.lists(bounds, None, rows)
-        return _Tensors(sources, order, dim, sources.lengths(0))
+        return GraphTensors(sources, order, dim, sources.lengths(0))
 
     def batch(
         self, rows: Indices, follow: Collection[str], exclude: Collection[str], target: _core.Target
@@ -329,20 +149,20 @@ class _Store:
         }
         counts = None if self._counts is None else [self._counts[row] for row in rows.tolist()]
         nodes = tensors[self._counted].sizes if counts is None else np.array(counts, np.int64)
-        attributes: dict[str, _Joined | list[int]] = {}
+        attributes: dict[str, Joined | list[int]] = {}
         for key, stored in self._attributes.items():
             if key in exclude or key == "ptr":
                 continue
             if key not in tensors:
                 each = _core.copy_array(np.arange(len(rows) + 1, dtype=np.int64), target)
-                attributes[key] = _Joined([stored[row] for row in rows.tolist()], each, None)
-            elif joined := _join(tensors[key], nodes if _is_index(key) else None, target):
+                attributes[key] = Joined([stored[row] for row in rows.tolist()], each, None)
+            elif joined := join_tensors(tensors[key], nodes if is_index_key(key) else None, target):
                 attributes[key] = joined
             else:
                 raise Declined(f"attribute {key!r} has changed in place")
         if counts is not None and "num_nodes" not in exclude:
             attributes["num_nodes"] = counts
-        return _assemble(type(self.graph), attributes, nodes, len(rows), follow, target)
+        return assemble_batch(type(self.graph), attributes, nodes, len(rows), follow, target)
 
 
 class _StoredGraphs(NativeColumn):
@@ -376,14 +196,14 @@ class _StoredGraphs(NativeColumn):
             store.cache, store.gathered = cache, np.zeros(store.length, bool)
         cached = [row for row in rows if cache[row] is not None]
         if len(cached) == len(rows):  # To batch them all is quicker than to check each.
-            return _from_list([cache[row] for row in rows], follow, exclude, target)
+            return batch_from_list([cache[row] for row in rows], follow, exclude, target)
         try:
             if cached and not all(store.has_as_stored(cache[row], row) for row in cached):
                 raise Declined("the dataset's cache has other graphs than its store")
             batch = store.batch(self._rows, follow, exclude, target)
         except Declined as cause:
             fallbacks.count("graphs loaded one by one", str(cause))
-            return _from_list(list(self), follow, exclude, target)
+            return batch_from_list(list(self), follow, exclude, target)
         store.gathered[self._rows] = True
         return batch
 
@@ -407,7 +227,7 @@ def _agrees_with_library() -> bool:
         by_library(pyg.read_private_names, dataset, Batch)
         stored = by_library(list, map(dataset.get, (1, 0)))
         try:
-            listed = _from_list(graphs, ["x"], [], target)
+            listed = batch_from_list(graphs, ["x"], [], target)
             gathered = _Store(dataset).batch(np.array([1, 0], np.int64), ["x"], [], target)
         except Declined:
             return False
@@ -421,12 +241,24 @@ def _agrees_with_library() -> bool:
 _CHECK = FirstUseCheck("batching graphs", _agrees_with_library)
 
 
+def _check_library(guards: Guards) -> None:
+    """Raises `Declined` if the code with which PyG batches graphs is patched, or is not as ours."""
+    functions = [
+        guards.attribute(Batch, "from_data_list"),
+        guards.item(vars(sys.modules[Batch.__module__]), "collate"),
+    ]
+    keeps = guards.keeps_methods(Data, Data, "stores_as", *DATA_METHODS)
+    if not (keeps and all(defining_module(f).startswith("torch_geometric.") for f in functions)):
+        raise Declined("the code with which PyG batches graphs has been patched")
+    _CHECK.require(None)
+
+
 def _batch(
     graphs: Column, follow: Collection[str], exclude: Collection[str], target: _core.Target
 ) -> object:
     if isinstance(graphs, _StoredGraphs):
         return graphs.batch(follow, exclude, target)
-    return _from_list(graphs, follow, exclude, target)
+    return batch_from_list(graphs, follow, exclude, target)
 
 
 @stored_as("GraphCollater")
@@ -534,7 +366,7 @@ def reader_for(dataset: object, guards: Guards) -> Reader | None:
             and (dataset.slices is slices or (dataset.len() > 1) is has_many)
         )
     )
-    if not (guards.keeps_methods(kind, Data, *_DATA_METHODS) and has_many):
+    if not (guards.keeps_methods(kind, Data, *DATA_METHODS) and has_many):
         raise Declined(
             "its graphs are heterogeneous or batch in their own way, or there is only one"
         )
