@@ -232,8 +232,9 @@ def test_result_that_the_step_keeps_is_read_when_torch_would_stack_it(folder, ke
     assert_loads_alike(folder(transform))
 
 
-@pytest.mark.parametrize("step", [v1.Resize((16, 20)), v1.CenterCrop(16)], ids=["resize", "crop"])
-def test_step_of_v1_drops_the_class_of_a_tv_tensor(step):
+@pytest.mark.parametrize("name", ["Resize", "CenterCrop"])
+def test_step_of_v1_drops_the_class_of_a_tv_tensor(name):
+    step = getattr(v1, name)((16, 20))
     transform = v1.Compose([v2.ToImage(), step, v2.ToDtype(torch.float32, scale=True)])
     fast = Transform(transform)
     assert [type(fast(image)) for image in IMAGES] == [type(transform(each)) for each in IMAGES]
