@@ -230,7 +230,7 @@ class DataLoader(torch_data.DataLoader[_Sample_co], LoaderExtras, PicklesAsArgum
                 f"fastcollate: starting workers took {past.startup:.1f} s of this loader's "
                 f"{past.total:.1f} s so far. Pass persistent_workers=True to start them once, or "
                 'worker_method="thread" if the dataset is thread-safe.',
-                stacklevel=5,
+                stacklevel=4 + hasattr(DataLoader.__iter__, "__wrapped__"),  # as `eager` has it
             )
 
 
