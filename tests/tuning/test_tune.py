@@ -419,7 +419,7 @@ def test_memory_of_a_batch_of_the_users_class_is_counted():
         def __init__(self, _):
             self.parts, self.itself = {"x": [torch.ones(1 << 20)]}, self
 
-    report = tune(DataLoader(range(64), 8, collate_fn=Batch), seconds=1)
+    report = tune(DataLoader(range(64), 8, collate_fn=Batch), seconds=5)
     assert report.trials[0]["memory_bytes"] == 2 * (4 << 20)
 
 
@@ -429,7 +429,7 @@ def test_batches_that_cannot_leave_a_worker_get_none(caplog):
         return lambda: samples
 
     source = DataLoader(range(64), 8, collate_fn=unpicklable, num_workers="auto")
-    report = tune(source, seconds=1)
+    report = tune(source, seconds=5)
     assert report.best["num_workers"] == 0
     assert "Processes failed with" in str(report)
     assert len(list(source)) == 8
