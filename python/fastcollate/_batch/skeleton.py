@@ -50,3 +50,8 @@ class BatchSkeleton(NamedTuple):
             _tree.replace(value, dict(zip(columns, row, strict=True)))
             for value, row in zip(values, rows, strict=True)
         ]
+
+
+def as_samples(samples: object) -> Any:
+    """Returns the samples that a skeleton stands for, and anything else as it is."""
+    return samples.restore(samples.samples) if type(samples) is BatchSkeleton else samples

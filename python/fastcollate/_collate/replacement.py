@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any, ClassVar
 
 from .. import _core
-from .._batch.skeleton import BatchSkeleton
+from .._batch.skeleton import BatchSkeleton, as_samples
 from .._compat import fetching, modes
 from .._compat.eager import eager
 from .._errors import Declined
@@ -66,8 +66,3 @@ def collate_with(replacement: Replacement, samples: Any, pins: bool) -> object:
     except Declined as cause:
         fallbacks.count(f"left to {kind.library}", str(cause))
     return state["original"](as_samples(samples))
-
-
-def as_samples(samples: object) -> Any:
-    """Returns the samples that a skeleton stands for, and anything else as it is."""
-    return samples.restore(samples.samples) if type(samples) is BatchSkeleton else samples

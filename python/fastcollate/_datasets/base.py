@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from .._batch.columns import Indices
-from .._batch.skeleton import BatchSkeleton
+from .._batch.skeleton import BatchSkeleton, as_samples
 from .._collate.api import stack
 from .._collate.request import BatchRequest, request_for
 from .._compat import fetching, modes
@@ -17,7 +17,7 @@ from .._pickling import PicklesAsArguments
 from .._readers import indices as index_tools
 from .._readers.columns import ColumnReader
 from .._readers.early_copy import EarlyCopy
-from .._readers.protocol import NO_THREADS, Batch, OwnDataset, Reader, as_samples
+from .._readers.protocol import NO_THREADS, Batch, OwnDataset, Reader
 from .._readers.samples import SampleReader
 
 

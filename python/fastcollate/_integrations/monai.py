@@ -13,9 +13,9 @@ from torch.utils.data import default_collate
 
 from .. import _core
 from .._batch.columns import Column
-from .._batch.skeleton import BatchSkeleton
+from .._batch.skeleton import BatchSkeleton, as_samples
 from .._collate.adapters import TensorAdapter
-from .._collate.replacement import Replacement, as_samples
+from .._collate.replacement import Replacement
 from .._collate.walk import Walk
 from .._compat import modes
 from .._compat.libraries import meta_of, operations_of, spatial_ranks

@@ -15,9 +15,9 @@ from torch_geometric.loader.dataloader import Collater
 from .. import _core
 from .._batch.columns import Column, Indices, NativeColumn
 from .._batch.comparing import same
-from .._batch.skeleton import IN_COLUMN, BatchSkeleton
+from .._batch.skeleton import IN_COLUMN, BatchSkeleton, as_samples
 from .._collate.adapters import Adapter
-from .._collate.replacement import Replacement, as_samples
+from .._collate.replacement import Replacement
 from .._collate.request import BatchRequest
 from .._collate.stand_in import state_of
 from .._compat import graphs as pyg

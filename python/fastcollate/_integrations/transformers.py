@@ -23,9 +23,9 @@ from .._batch.columns import Column
 from .._batch.comparing import same
 from .._batch.layout import with_dims_in_order
 from .._batch.selection import Form, Selection, ValueType, runs_of
-from .._batch.skeleton import BatchSkeleton
+from .._batch.skeleton import BatchSkeleton, as_samples
 from .._collate.field import type_name
-from .._collate.replacement import Replacement, as_samples
+from .._collate.replacement import Replacement
 from .._collate.stand_in import state_of
 from .._compat import libraries
 from .._errors import Declined

@@ -18,7 +18,7 @@ from torch.utils.data import Dataset
 from .._batch.columns import Indices
 from .._batch.row_threads import RowThreadPool
 from .._batch.selection import merged
-from .._batch.skeleton import BatchSkeleton
+from .._batch.skeleton import BatchSkeleton, as_samples
 from .._collate.request import BatchRequest
 
 Batch = BatchSkeleton | list[Any]
@@ -75,11 +75,6 @@ class Reader(abc.ABC):
             return [samples[position] for position in order.tolist()]
         columns = {path: merged([p.columns[path] for p in pieces], order) for path in fields[0]}
         return BatchSkeleton(pieces[0].samples, columns, len(order))
-
-
-def as_samples(batch: Batch) -> list[Any]:
-    """Returns the samples that a reader's result stands for."""
-    return batch.restore(batch.samples) if isinstance(batch, BatchSkeleton) else batch
 
 
 class TakesIndexArrays:

@@ -10,13 +10,14 @@ from typing import Any, cast
 from .._batch.buffer import BatchBuffer, Storing
 from .._batch.layout import Layout
 from .._batch.row_threads import RowThreadPool
+from .._batch.skeleton import as_samples
 from .._collate.request import BatchRequest
 from .._errors import Declined, add_context
 from .._memory import placement
 from . import indices as index_tools
 from . import resolver
 from .early_copy import EarlyCopy
-from .protocol import NO_THREADS, Batch, Finding, OwnDataset, Reader, as_samples, loads_as_written
+from .protocol import NO_THREADS, Batch, Finding, OwnDataset, Reader, loads_as_written
 from .row_writer import RowWriter
 
 
