@@ -13,7 +13,7 @@ import torch
 from . import random_states
 from .objects import Frozen, nested_samplers
 from .random_states import GLOBAL, Name, States
-from .readers import Reader, Snapshot, State
+from .readers import Snapshot, State, WorkerRecord
 from .variables import ORDER_ROOTS, Variables, is_counter
 
 _SAMPLER_STATES = ("sampler", "state_dict")
@@ -62,7 +62,7 @@ def _order(order: State, alike: Collection[Name], has_origin: bool) -> State:
 
 
 def _stream_reader(saved: State, unknown: list[Name]) -> State:
-    reader, theirs = Reader(True), Reader.from_state(saved, True)
+    reader, theirs = WorkerRecord(True), WorkerRecord.from_state(saved, True)
     trusted = theirs.opening.random.keys() - unknown
     reader.opening = reader.snapshot = Snapshot(
         _only(theirs.opening.random, trusted), reading=_only(theirs.opening.reading, trusted)

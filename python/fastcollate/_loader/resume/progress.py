@@ -13,7 +13,7 @@ from . import random_states
 from .objects import Budget, Frozen, load_into
 from .order import Order
 from .random_states import GLOBAL, Name, Path, States
-from .readers import Reader, Snapshot, State
+from .readers import Snapshot, State, WorkerRecord
 from .recorder import MapRecorder
 from .stream_recorder import StreamRecorder, state_between_epochs
 from .variables import DATA_ROOTS, Counters, Variables
@@ -41,7 +41,7 @@ class _Position(NamedTuple):
     received: int  # batches, up to the first that has not been
     later: list[int]  # those beyond it that have
     turn: int
-    readers: list[Reader]
+    readers: list[WorkerRecord]
     dataset: Frozen
     random: States  # before a batch that this process has loaded ahead of the loop
 
@@ -64,7 +64,7 @@ class Progress:
         self._may_be_spent, self.keeps_workers = may_be_spent, config.persistent_workers
         self.variables = variables_of(config, self._counters)
         self.mode = f"{config.num_workers} {config.worker_method}" + " split" * config.split_batches
-        self.readers = [Reader(config.is_iterable) for _ in range(config.processes or 1)]
+        self.readers = [WorkerRecord(config.is_iterable) for _ in range(config.processes or 1)]
         self.order: Order | None = None
         self.live: StreamRecorder | None = None  # for a stream that the loop itself reads
         self.after_next_batch: States = {}  # to restore once the first batch has been loaded again
@@ -131,7 +131,7 @@ class Progress:
 
     def _recorder_arguments(
         self,
-    ) -> tuple[object, object, list[Reader], dict[Path, Counters] | None]:
+    ) -> tuple[object, object, list[WorkerRecord], dict[Path, Counters] | None]:
         config = self._config
         resumed = [reader.copy() for reader in self.readers] if self._resumes_readers else []
         if config.uses_threads and not resumed:
@@ -200,7 +200,7 @@ class Progress:
         dataset = Frozen() if self._config.is_iterable else dataset_state(self._config)
         return _Position(received, later, self.turn, readers, dataset, random)
 
-    def _workers_state(self, readers: list[Reader], epoch: int) -> State:
+    def _workers_state(self, readers: list[WorkerRecord], epoch: int) -> State:
         return {
             "mode": self.mode,
             "number": epoch,
@@ -236,7 +236,7 @@ class Progress:
         config, same_mode = self._config, state["mode"] == self.mode
         self._epoch, self._seeding = state["number"], state["seeding"]
         self._repeats_seed = self._seeding is not None
-        saved = [Reader.from_state(reader, config.is_iterable) for reader in state["readers"]]
+        saved = [WorkerRecord.from_state(reader, config.is_iterable) for reader in state["readers"]]
         for number in range(len(self.readers) if saved else 0):
             reader = self.readers[number] = saved[number % len(saved)].copy()
             if same_mode:
@@ -271,7 +271,7 @@ class Progress:
             self.variables.restore(state["random"])
 
 
-def _check_movable(saved: Reader, before: str, now: str) -> None:
+def _check_movable(saved: WorkerRecord, before: str, now: str) -> None:
     if saved.taken and not (saved.snapshot.at or saved.snapshot.ended):
         raise ArgumentError(
             f"this state is from a stream that is read again to resume, with workers {before!r}, "

@@ -68,7 +68,7 @@ def _plain(indices: object) -> object:
     return indices.tolist() if is_array else indices  # type: ignore[attr-defined]
 
 
-class Reader:
+class WorkerRecord:
     """The loader's account of one worker, as of the last batch that the loop had from it.
 
     A map-style dataset gets back there from `snapshot`, by loading the tasks in `since` again. A
@@ -121,7 +121,7 @@ class Reader:
         """
         return bool(self.snapshot.at and self.sent and not self.abandoned)
 
-    def copy(self) -> "Reader":
+    def copy(self) -> "WorkerRecord":
         duplicate = copy.copy(self)
         duplicate.since, duplicate.sent = self.since.copy(), self.sent.copy()
         return duplicate
@@ -137,7 +137,7 @@ class Reader:
         }
 
     @classmethod
-    def from_state(cls, state: State, is_stream: bool) -> "Reader":
+    def from_state(cls, state: State, is_stream: bool) -> "WorkerRecord":
         reader = cls(is_stream)
         reader.opening = reader.snapshot = Snapshot.from_state(state["snapshot"])
         if state["opening"] is not None:

@@ -9,7 +9,7 @@ from torch.utils.data import get_worker_info
 from . import random_states
 from .objects import Budget, Frozen, load_into
 from .random_states import GLOBAL, Name, Path, States
-from .readers import Marked, Reader, Snapshot, can_be_saved
+from .readers import Marked, Snapshot, WorkerRecord, can_be_saved
 from .variables import Counters, Variables
 
 
@@ -26,7 +26,7 @@ class Recorder:
         self,
         dataset: object,
         collate_fn: object,
-        resumed: list[Reader],
+        resumed: list[WorkerRecord],
         counters: dict[Path, Counters] | None,
     ) -> None:
         self._dataset, self._collate_fn, self._resumed = dataset, collate_fn, resumed
@@ -35,7 +35,7 @@ class Recorder:
         self._known: States = {}  # the variables as the loader's process has them
         self._has_begun = False
 
-    def _begin(self) -> Reader | None:
+    def _begin(self) -> WorkerRecord | None:
         """Starts an epoch. Returns the place to go back to, the first time in a resumed run."""
         self._counters = {} if self._counters is None else self._counters
         self._variables = Variables(

@@ -16,7 +16,7 @@ from ..._compat.fetching import Fetcher, has_ended, stream_of
 from . import random_states
 from .objects import Frozen, Placed, is_stateful, load_into
 from .random_states import GLOBAL, Name, Path, States
-from .readers import Marked, Reader, Snapshot
+from .readers import Marked, Snapshot, WorkerRecord
 from .recorder import Recorder
 from .search import Search
 from .variables import DATA_ROOTS, Counters, is_counter
@@ -39,7 +39,7 @@ class StreamRecorder(Recorder):
         self,
         dataset: object,
         collate_fn: object,
-        resumed: list[Reader],
+        resumed: list[WorkerRecord],
         counters: dict[Path, Counters] | None,
         may_be_spent: bool,
         read_by_loop: bool,
@@ -86,7 +86,7 @@ class StreamRecorder(Recorder):
         self._after_first = Frozen()
         self._is_first_read = True
 
-    def _go_to(self, start: Reader, loops: States) -> None:
+    def _go_to(self, start: WorkerRecord, loops: States) -> None:
         """`loops`: the states of the global generators, if they are borrowed from the loop."""
         snapshot = start.snapshot
         if snapshot.ended:
@@ -105,7 +105,7 @@ class StreamRecorder(Recorder):
         names = snapshot.random.keys() - (() if with_globals else GLOBAL)
         self._variables.rewind({name: snapshot.random[name] for name in names}, DATA_ROOTS)
 
-    def _load(self, start: Reader) -> bool:
+    def _load(self, start: WorkerRecord) -> bool:
         """Opens the stream at the reader's snapshot. Returns whether the stream has taken it."""
         if not streams.state_is_exact(self._dataset):
             return False
@@ -139,7 +139,7 @@ class StreamRecorder(Recorder):
         self._read_up_to(count)
         return after_first
 
-    def _warn_of_other_draws(self, after_first: States, start: Reader, loops: States) -> None:
+    def _warn_of_other_draws(self, after_first: States, start: WorkerRecord, loops: States) -> None:
         """Warns if reading again has drawn from a generator in another state than at first."""
         now = self._variables.capture()
         drawn = random_states.changed(now, self._opening.random)

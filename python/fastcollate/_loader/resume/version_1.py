@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from .random_states import GLOBAL, Name, States
-from .readers import Reader, Snapshot, State
+from .readers import Snapshot, State, WorkerRecord
 
 _KEPT = "stream", "length", "batch_size", "replicas", "rank", "workers"
 KEYS = {*_KEPT, "finished", "random", "readers", "samplers"}
@@ -27,7 +27,7 @@ def _renamed(states: Mapping[str, object]) -> States:
 def _reader(old: State, is_stream: bool, finished: bool) -> State:
     snapshot = Snapshot().to_state() | {"random": _renamed(old["random"])}
     if finished or not is_stream:
-        return Reader(is_stream).to_state() | {
+        return WorkerRecord(is_stream).to_state() | {
             "snapshot": snapshot | {"objects": old["objects"][:1]}
         }
     snapshot |= {key: old[key] for key in ("objects", "at", "ended")}
@@ -35,7 +35,7 @@ def _reader(old: State, is_stream: bool, finished: bool) -> State:
     if not has_place:
         snapshot["reading"] = old["random"].get("first read", {})
     opening = Snapshot().to_state() if has_place else None
-    return Reader(True).to_state() | {
+    return WorkerRecord(True).to_state() | {
         "snapshot": snapshot,
         "opening": opening,
         "taken": old["taken"],
