@@ -34,7 +34,7 @@ Operation make_operation(std::string_view name, const Parameters& parameters) {
   const auto [height, width] = parameters.result;
   expect(std::min(height, width) > 0 && std::max(height, width) <= kLongestSide,
          "an image operation's result is empty or too large");
-  for (const Family* family : {&geometry_operations(), &resize_operations()}) {
+  for (const Family* family : {&geometry_operations(), &resize_operations(), &warp_operations()}) {
     for (const auto& entry : *family) {
       if (entry.first == name) return entry.second(parameters);
     }

@@ -53,6 +53,7 @@ using Family = std::vector<std::pair<std::string_view, Operation (*)(const Param
 
 const Family& geometry_operations();
 const Family& resize_operations();
+const Family& warp_operations();
 
 inline void expect(bool condition, const char* message) {
   if (!condition) throw std::invalid_argument(message);

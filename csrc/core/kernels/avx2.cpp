@@ -1,6 +1,4 @@
-#include "core/kernels/convert.h"
-#include "core/kernels/pack.h"
-#include "core/kernels/pixels.h"
+#include "core/kernels/build.h"
 #include "core/kernels/stream_x86.h"
 
 namespace fastcollate {
@@ -15,7 +13,6 @@ void stream_line(char* dst, const char* src) {
 
 }  // namespace
 
-extern const Kernels kAvx2Kernels{"avx2", stream<stream_line>, fence,       pack,   swap, convert,
-                                  weigh,  transpose,           pack_pixels, look_up};
+extern const Kernels kAvx2Kernels = build_kernels("avx2", stream<stream_line>, fence);
 
 }  // namespace fastcollate

@@ -1,6 +1,4 @@
-#include "core/kernels/convert.h"
-#include "core/kernels/pack.h"
-#include "core/kernels/pixels.h"
+#include "core/kernels/build.h"
 #include "core/kernels/stream_x86.h"
 
 namespace fastcollate {
@@ -14,18 +12,8 @@ void store_line(char* dst, const char* src) { _mm512_store_si512(dst, _mm512_loa
 
 }  // namespace
 
-extern const Kernels kAvx512Kernels{
-    "avx512", stream<stream_line>, fence,       pack,   swap, convert,
-    weigh,    transpose,           pack_pixels, look_up};
-extern const Kernels kAvx512PrefetchKernels{"avx512-prefetch",
-                                            stream<store_line, true>,
-                                            fence,
-                                            pack,
-                                            swap,
-                                            convert,
-                                            weigh,
-                                            transpose,
-                                            pack_pixels,
-                                            look_up};
+extern const Kernels kAvx512Kernels = build_kernels("avx512", stream<stream_line>, fence);
+extern const Kernels kAvx512PrefetchKernels =
+    build_kernels("avx512-prefetch", stream<store_line, true>, fence);
 
 }  // namespace fastcollate

@@ -4,6 +4,9 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "core/kernels/colour_kernels.h"
+#include "core/kernels/warp_kernels.h"
+
 namespace fastcollate {
 
 inline constexpr size_t kCacheLine = 64;
@@ -86,6 +89,9 @@ struct Kernels {
 
   // Writes the table's entry for each of the tile's bytes, in row-major order, `step` items apart.
   void (*look_up)(char* dst, size_t step, const Tile& tile, const char* table, size_t item);
+
+  ColourKernels colour;
+  WarpKernels warp;
 };
 
 }  // namespace fastcollate

@@ -1,9 +1,7 @@
 // Every aarch64 CPU has NEON, so no compiler flag tells this build from the portable one.
 #define FASTCOLLATE_NEON
 
-#include "core/kernels/convert.h"
-#include "core/kernels/pack.h"
-#include "core/kernels/pixels.h"
+#include "core/kernels/build.h"
 
 namespace fastcollate {
 namespace {
@@ -33,7 +31,6 @@ void fence() { __asm__ volatile("dmb ishst" ::: "memory"); }
 
 }  // namespace
 
-extern const Kernels kNeonKernels{"neon",  stream, fence,     pack,        swap,
-                                  convert, weigh,  transpose, pack_pixels, look_up};
+extern const Kernels kNeonKernels = build_kernels("neon", stream, fence);
 
 }  // namespace fastcollate

@@ -1,6 +1,4 @@
-#include "core/kernels/convert.h"
-#include "core/kernels/pack.h"
-#include "core/kernels/pixels.h"
+#include "core/kernels/build.h"
 
 namespace fastcollate {
 namespace {
@@ -10,7 +8,6 @@ void fence() {}
 
 }  // namespace
 
-extern const Kernels kPortableKernels{"portable", copy,  fence,     pack,        swap,
-                                      convert,    weigh, transpose, pack_pixels, look_up};
+extern const Kernels kPortableKernels = build_kernels("portable", copy, fence);
 
 }  // namespace fastcollate
