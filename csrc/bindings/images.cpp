@@ -122,7 +122,13 @@ struct Table {
   }
 
   Destination writing_to(const char* data, size_t pixel_items, bool streaming) const {
-    return {const_cast<char*>(data), pixel_items, entries.data(), item, streaming, keeps_values};
+    return {const_cast<char*>(data),
+            channels,
+            pixel_items,
+            entries.data(),
+            item,
+            streaming,
+            keeps_values};
   }
 
   std::string entries;
@@ -184,6 +190,7 @@ std::shared_ptr<Program> make_program(const py::sequence& steps, const Table& ta
 // (H, W), (H, W, C) or, with `planar`, (C, H, W). An unused fourth channel is allowed.
 View view_of(const Array& array, bool planar, int channels) {
   const size_t rank = array.dims.size();
+  require(channels == 1 || channels == 3, "expected one channel or three");
   require(array.dtype == &integer_dtype(1) && (rank == 3 || (rank == 2 && !planar)),
           "expected an image of bytes");
   const Dim &rows = array.dims[planar], &cols = array.dims[1 + planar];
@@ -227,7 +234,7 @@ Input input_of(py::handle pixels, bool planar, int channels) {
 template <class Render>
 std::vector<size_t> render_each(size_t count, const Target& target, const Render& render_one) {
   std::vector<char> damaged(count);
-  std::atomic<bool> out_of_memory{false};
+  std::vector<std::exception_ptr> errors(count);
   without_gil([&] {
     parallel_for(count, target.threads, [&](size_t i) {
       try {
@@ -235,13 +242,13 @@ std::vector<size_t> render_each(size_t count, const Target& target, const Render
       } catch (const std::runtime_error&) {
         damaged[i] = true;
       } catch (const std::exception&) {
-        out_of_memory = true;
+        errors[i] = std::current_exception();
       }
     });
   });
-  if (out_of_memory) throw std::bad_alloc();
   std::vector<size_t> indices;
   for (size_t i = 0; i < count; ++i) {
+    if (errors[i]) std::rethrow_exception(errors[i]);
     if (damaged[i]) indices.push_back(i);
   }
   return indices;
@@ -284,8 +291,9 @@ Destination destination_of(py::handle given, Size size, const Table& table, bool
   return table.writing_to(array.data, interleaved ? static_cast<size_t>(bands) : 1, streaming);
 }
 
-// Each job is a tuple of pixels, whether they are planar, operations, a Table and a destination.
-// `batch_bytes` is the size of the batch that is being written. Gives the indices of damaged JPEGs.
+// Each job is a tuple of pixels, whether they are planar, their channels, operations, a Table and a
+// destination. `batch_bytes` is the size of the batch that is being written. Gives the indices of
+// damaged JPEGs.
 std::vector<size_t> render_images(const py::tuple& jobs, size_t batch_bytes, const Target& target) {
   struct Job {
     Source source;
@@ -295,12 +303,12 @@ std::vector<size_t> render_images(const py::tuple& jobs, size_t batch_bytes, con
   std::vector<Job> read;
   for (const py::handle each : jobs) {
     const auto job = each.cast<py::tuple>();
-    const Table& table = job[3].cast<const Table&>();
-    Input input = input_of(job[0], job[1].cast<bool>(), table.channels);
+    const Table& table = job[4].cast<const Table&>();
+    Input input = input_of(job[0], job[1].cast<bool>(), job[2].cast<int>());
     Recipe recipe{{}, input.size};
-    for (const py::handle operation : job[2]) add_operation(recipe, operation.cast<py::tuple>());
+    for (const py::handle operation : job[3]) add_operation(recipe, operation.cast<py::tuple>());
     const Destination destination =
-        destination_of(job[4], recipe.size, table, exceeds_cache(batch_bytes));
+        destination_of(job[5], recipe.size, table, exceeds_cache(batch_bytes));
     read.push_back({std::move(input.source), std::move(recipe), destination});
   }
   return render_each(read.size(), target, [&](size_t i) {

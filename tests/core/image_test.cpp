@@ -69,8 +69,8 @@ std::vector<uint32_t> rendered(const Source& source, const Recipe& recipe, int c
   std::iota(table.begin(), table.end(), 0);
   std::vector<uint32_t> row(static_cast<size_t>(recipe.size.height * recipe.size.width * channels));
   render(source, recipe,
-         {reinterpret_cast<char*>(row.data()), 1, reinterpret_cast<const char*>(table.data()), 4,
-          streaming});
+         {reinterpret_cast<char*>(row.data()), channels, 1,
+          reinterpret_cast<const char*>(table.data()), 4, streaming});
   return row;
 }
 

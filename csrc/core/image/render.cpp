@@ -76,6 +76,7 @@ void write(const View& view, const Destination& to) {
 void render(const Source& source, const Recipe& recipe, const Destination& destination) {
   const Stage last{source, recipe.operations.data(), recipe.operations.size()};
   const View view = last({{0, recipe.size.height}, {0, recipe.size.width}});
+  expect(view.channels == destination.channels, "the destination has other channels");
   if (destination.keeps_values && destination.pixel_items > 1) {
     copy_pixels(packed(view), destination);
   } else {

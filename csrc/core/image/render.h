@@ -17,6 +17,7 @@ struct Recipe {
 
 struct Destination {
   char* data;
+  int channels;
   size_t pixel_items;  // 1 for one plane after the other, or 3 or 4 for interleaved channels
   const char* table;   // for each channel, the 256 values that its bytes become
   size_t item;         // the size of those values: 1, 2, 4 or 8 bytes

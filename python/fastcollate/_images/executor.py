@@ -43,7 +43,7 @@ def _for_engine(job: Job) -> tuple[object, ...]:
         corner, size = (crop.arguments, crop.size) if crop else ((0, 0), source.size)
         pixels = pillow.export(source.load(), corner, size)
     table = run[-1].table if run else identity(kind)
-    return pixels, kind.is_tensor, operations, table.entries, destination
+    return pixels, kind.is_tensor, kind.channels, operations, table.entries, destination
 
 
 def render(

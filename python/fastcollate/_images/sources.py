@@ -107,7 +107,7 @@ def _compare_decoders() -> bool:
         noise.save(file := io.BytesIO(), "JPEG", subsampling=subsampling)
         (jpeg,) = _core.read_jpegs((file.getvalue(),), 0, float("inf"), ONE_THREAD)
         if jpeg is not None:
-            _core.render_images(((jpeg, False, (), identity(kind).entries, ours),), 0, ONE_THREAD)
+            _core.render_images(((jpeg, False, 3, (), identity(kind).entries, ours),), 0, ONE_THREAD)
         if not torch.equal(ours, pixels_of(pillow.open_rgb(file.getvalue()))):
             return False
     return True
