@@ -3,6 +3,7 @@
 
 #include "core/kernels/colour.h"
 #include "core/kernels/convert.h"
+#include "core/kernels/layout.h"
 #include "core/kernels/pack.h"
 #include "core/kernels/pixels.h"
 #include "core/kernels/warp.h"
