@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 import fastcollate
 from fastcollate import Collate, Transform
 from fastcollate._images import batch, executor, resizing, sources, steps
-from fastcollate._images.deferred import DeferredImage
+from fastcollate._images.deferred_image import DeferredImage
 from fastcollate._images.recipe import Recipe, source_of
 from pictures import (
     assert_same_image,

@@ -5,7 +5,7 @@ from torchvision import tv_tensors
 from ..._images import kinds
 from ..._images.steps import list_refusals
 from .datasets import reader_for
-from .steps import describe_step, refuses_lists
+from .geometry import describe_step, refuses_lists
 from .tensors import adapter_for
 
 __all__ = ["adapter_for", "describe_step", "reader_for"]

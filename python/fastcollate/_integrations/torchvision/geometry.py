@@ -16,7 +16,7 @@ from torchvision.transforms import functional as v1_functions
 from ..._compat import transforms
 from ..._errors import Declined
 from ..._guards import Guards
-from ..._images.deferred import DeferredImage
+from ..._images.deferred_image import DeferredImage
 from ..._images.kinds import Kind, Pillow, Size
 from ..._images.planner import PlannerStep
 from ..._images.recipe import LibraryCall, Operation, Recipe, Table, source_of
