@@ -10,7 +10,15 @@
 namespace fastcollate::image {
 namespace {
 
-enum class Filter : uint8_t { kNearest, kBilinear, kBicubic };
+enum class Filter : uint8_t {
+  kNearest,
+  kNearestExact,
+  kBox,
+  kBilinear,
+  kHamming,
+  kBicubic,
+  kLanczos
+};
 
 // Whose rounding, and order of passes, a resize has.
 enum class Resizer : uint8_t {
@@ -47,8 +55,23 @@ class AxisWeights {
 
 constexpr int kMostShift = 22;  // Pillow's
 
+constexpr double kPi = 3.14159265358979323846;
+
+// Returns the distance from which a filter is zero.
+double radius_of(Filter filter) {
+  if (filter == Filter::kBox) return 0.5;
+  return filter == Filter::kLanczos ? 3 : filter == Filter::kBicubic ? 2 : 1;
+}
+
+double sinc(double x) { return x == 0 ? 1 : std::sin(x * kPi) / (x * kPi); }
+
 double filter_at(Filter filter, double distance) {
   const double x = std::fabs(distance);
+  if (filter == Filter::kBox) return distance > -0.5 && distance <= 0.5 ? 1 : 0;
+  if (filter == Filter::kLanczos) return distance >= -3 && distance < 3 ? sinc(x) * sinc(x / 3) : 0;
+  if (filter == Filter::kHamming) {  // whose two constants Pillow has as floats
+    return x == 0 ? 1 : x < 1 ? sinc(x) * (0.54f + 0.46f * std::cos(x * kPi)) : 0;
+  }
   if (filter == Filter::kBilinear) return x < 1 ? 1 - x : 0;
   if (x < 1) return (1.5 * x - 2.5) * x * x + 1;  // Keys' cubic, with a = -1/2
   return x < 2 ? (((x - 5) * x + 8) * x - 4) * -0.5 : 0;
@@ -66,7 +89,7 @@ AxisWeights::AxisWeights(Method method, int64_t from, int64_t to, Span wanted)
   if (unchanged_) return;
   const double scale = static_cast<double>(from) / static_cast<double>(to);
   const double stretch = std::max(scale, 1.0), squeeze = 1 / stretch;
-  const double reach = (method.filter == Filter::kBilinear ? 1 : 2) * stretch;
+  const double reach = radius_of(method.filter) * stretch;
   most_taps_ = 2 * static_cast<size_t>(std::ceil(reach)) + 1;
   const auto count = static_cast<size_t>(wanted.length);
   first_.resize(count);
@@ -164,16 +187,43 @@ Positions nearest(Method method, int64_t from, int64_t to, Span wanted) {
   return positions;
 }
 
+// The same for torch's "nearest-exact". Its loop for large results goes by way of the distance from
+// the first centre, which it rounds once where the CPU has a fused multiply-add.
+Positions nearest_exact(int64_t from, int64_t to, Span wanted, bool is_large) {
+  const float scale = static_cast<float>(from) / static_cast<float>(to);
+  Positions positions;
+  for (int64_t position = wanted.start; position < wanted.stop(); ++position) {
+    double at = (static_cast<double>(position) + 0.5) * scale;
+    if (is_large) at = std::max(static_cast<float>(at - 0.5), 0.0f) + 0.5;
+    positions.push_back(std::min(static_cast<int64_t>(static_cast<float>(at)), from - 1));
+  }
+  return positions;
+}
+
 // Arguments: the names of the filter and of the resizer.
 Operation resize(const Parameters& given) {
-  const Method method{named<Filter>(given.at<std::string_view>(0), {{"nearest", Filter::kNearest},
-                                                                    {"bilinear", Filter::kBilinear},
-                                                                    {"bicubic", Filter::kBicubic}}),
-                      named<Resizer>(given.at<std::string_view>(1),
-                                     {{"pillow", Resizer::kPillow},
-                                      {"pillow_tall_first", Resizer::kPillowTallFirst},
-                                      {"torch", Resizer::kTorch}})};
+  const Method method{
+      named<Filter>(given.at<std::string_view>(0), {{"nearest", Filter::kNearest},
+                                                    {"nearest-exact", Filter::kNearestExact},
+                                                    {"box", Filter::kBox},
+                                                    {"bilinear", Filter::kBilinear},
+                                                    {"hamming", Filter::kHamming},
+                                                    {"bicubic", Filter::kBicubic},
+                                                    {"lanczos", Filter::kLanczos}}),
+      named<Resizer>(given.at<std::string_view>(1),
+                     {{"pillow", Resizer::kPillow},
+                      {"pillow_tall_first", Resizer::kPillowTallFirst},
+                      {"torch", Resizer::kTorch}})};
+  expect(method.resizer == Resizer::kTorch
+             ? method.filter != Filter::kBox && method.filter != Filter::kHamming
+             : method.filter != Filter::kNearestExact,
+         "this resizer lacks the filter");
   return [method, from = given.input, to = given.result](const Source& input, const Rect& rect) {
+    if (method.filter == Filter::kNearestExact) {
+      const bool is_large = to.height + to.width > 128;
+      return pick(input, nearest_exact(from.height, to.height, rect.rows, is_large),
+                  nearest_exact(from.width, to.width, rect.cols, is_large));
+    }
     if (method.filter == Filter::kNearest) {
       return pick(input, nearest(method, from.height, to.height, rect.rows),
                   nearest(method, from.width, to.width, rect.cols));
