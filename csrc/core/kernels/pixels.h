@@ -142,6 +142,38 @@ void transpose_four_words(uint8_t* dst, ptrdiff_t dst_stride, const uint8_t* src
 #endif
 }
 
+// Interleaving the upper half of the rows with the lower half, four times over, transposes them.
+void transpose_sixteen_bytes(uint8_t* dst, ptrdiff_t dst_stride, const uint8_t* src,
+                             ptrdiff_t src_stride) {
+#if defined(FASTCOLLATE_SSE2) || defined(FASTCOLLATE_NEON)
+#ifdef FASTCOLLATE_SSE2
+  __m128i rows[16], mixed[16];
+  const auto low = [](__m128i a, __m128i b) { return _mm_unpacklo_epi8(a, b); };
+  const auto high = [](__m128i a, __m128i b) { return _mm_unpackhi_epi8(a, b); };
+#else
+  uint8x16_t rows[16], mixed[16];
+  const auto low = [](uint8x16_t a, uint8x16_t b) { return vzip1q_u8(a, b); };
+  const auto high = [](uint8x16_t a, uint8x16_t b) { return vzip2q_u8(a, b); };
+#endif
+  const auto interleave = [&](auto& to, const auto& from) {
+    for (int i = 0; i < 8; ++i) {
+      to[2 * i] = low(from[i], from[i + 8]);
+      to[2 * i + 1] = high(from[i], from[i + 8]);
+    }
+  };
+  for (int i = 0; i < 16; ++i) std::memcpy(&rows[i], src + i * src_stride, 16);
+  interleave(mixed, rows);
+  interleave(rows, mixed);
+  interleave(mixed, rows);
+  interleave(rows, mixed);
+  for (int i = 0; i < 16; ++i) std::memcpy(dst + i * dst_stride, &rows[i], 16);
+#else
+  for (int col = 0; col < 16; ++col) {
+    for (int row = 0; row < 16; ++row) dst[col * dst_stride + row] = src[row * src_stride + col];
+  }
+#endif
+}
+
 void transpose(uint8_t* dst, ptrdiff_t dst_stride, const uint8_t* src, ptrdiff_t src_stride,
                size_t row_count, size_t col_count, size_t item) {
   const auto rows = static_cast<ptrdiff_t>(row_count), cols = static_cast<ptrdiff_t>(col_count);
@@ -152,16 +184,23 @@ void transpose(uint8_t* dst, ptrdiff_t dst_stride, const uint8_t* src, ptrdiff_t
       }
     }
   };
-  if (item == 1) return one_by_one(Fixed<1>{});
-  if (rows < 4 || cols < 4) return one_by_one(Fixed<4>{});
-  for (ptrdiff_t next_row = 0; next_row < rows; next_row += 4) {
-    const ptrdiff_t row = next_row + 4 < rows ? next_row : rows - 4;
-    for (ptrdiff_t next_col = 0; next_col < cols; next_col += 4) {
-      const ptrdiff_t col = next_col + 4 < cols ? next_col : cols - 4;
-      transpose_four_words(dst + col * dst_stride + 4 * row, dst_stride,
-                           src + row * src_stride + 4 * col, src_stride);
+  // The last block along each axis may overlap the one before.
+  const auto by_blocks = [&](auto size, ptrdiff_t side) {
+    if (rows < side || cols < side) return one_by_one(size);
+    for (ptrdiff_t band = 0; band < rows; band += 16) {
+      for (ptrdiff_t next_col = 0; next_col < cols; next_col += side) {
+        const ptrdiff_t col = next_col + side < cols ? next_col : cols - side;
+        for (ptrdiff_t next = band; next < band + 16 && next < rows; next += side) {
+          const ptrdiff_t row = next + side < rows ? next : rows - side;
+          (size == 1 ? transpose_sixteen_bytes : transpose_four_words)(
+              dst + col * dst_stride + row * size, dst_stride, src + row * src_stride + col * size,
+              src_stride);
+        }
+      }
     }
-  }
+  };
+  if (item == 1) return by_blocks(Fixed<1>{}, 16);
+  by_blocks(Fixed<4>{}, 4);
 }
 
 }  // namespace
