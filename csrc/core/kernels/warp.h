@@ -9,6 +9,7 @@
 
 #include "core/kernels/intrinsics.h"
 #include "core/kernels/pack.h"
+#include "core/kernels/resize.h"
 #include "core/kernels/warp_kernels.h"
 
 namespace fastcollate {
@@ -323,7 +324,7 @@ void pick_fixed(const WarpResult& result, const WarpSource& source, const FixedM
   });
 }
 
-constexpr WarpKernels kWarpKernels{interpolate, pick_fixed};
+constexpr WarpKernels kWarpKernels{interpolate, pick_fixed, kResizeKernels};
 
 }  // namespace
 }  // namespace fastcollate

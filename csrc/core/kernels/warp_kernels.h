@@ -4,6 +4,8 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "core/kernels/resize_kernels.h"
+
 namespace fastcollate {
 
 // What a warp reads: a window of packed pixels, in an image outside which everything is `fill`.
@@ -45,6 +47,8 @@ struct WarpKernels {
 
   // Takes the pixel in which each position lies.
   void (*pick_fixed)(const WarpResult&, const WarpSource&, const FixedMatrix&);
+
+  ResizeKernels resize;
 };
 
 }  // namespace fastcollate
