@@ -64,21 +64,33 @@ inline void weigh_strip(const SplitWeights& given, size_t begin, size_t end, Rea
     }
     if (first - lap >= kRingLines) lap += kRingLines;
     const WideLine<Planes>* line = ring + (first - lap);
-    const uint32_t *pair = all.pairs + i * all.most_taps, *stop = pair + taps;
+    const uint32_t* pairs = all.pairs + i * all.most_taps;
     __m256i sums[2][Planes];
     for (auto& half : sums) {
       for (__m256i& sum : half) sum = _mm256_set1_epi32(static_cast<int>(all.starts[i]));
     }
-    do {
-      const __m256i weight = _mm256_set1_epi32(static_cast<int>(*pair));
+    const auto add = [&](const WideLine<Planes>& from, uint32_t pair) {
+      const __m256i weight = _mm256_set1_epi32(static_cast<int>(pair));
       for (int half = 0; half < 2; ++half) {
         for (int plane = 0; plane < Planes; ++plane) {
-          const __m256i product = _mm256_madd_epi16(line->halves[half][plane], weight);
+          const __m256i product = _mm256_madd_epi16(from.halves[half][plane], weight);
           sums[half][plane] = _mm256_add_epi32(sums[half][plane], product);
         }
       }
-      if (++line == ring + kRingLines) line = ring;
-    } while (++pair < stop);
+    };
+    if (first - lap + taps <= kRingLines) {
+      int32_t tap = taps & 1;
+      if (tap) add(line[0], pairs[0]);
+      for (; tap < taps; tap += 2) {
+        add(line[tap], pairs[tap]);
+        add(line[tap + 1], pairs[tap + 1]);
+      }
+    } else {
+      for (int32_t tap = 0; tap < taps; ++tap) {
+        add(*line, pairs[tap]);
+        if (++line == ring + kRingLines) line = ring;
+      }
+    }
     write(i, narrow(sums[0], shift), narrow(sums[1], shift));
   }
 }
