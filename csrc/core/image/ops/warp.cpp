@@ -131,6 +131,34 @@ int64_t pixel_at(double position, int64_t length) {
   return inside ? static_cast<int64_t>(position) : kFill;
 }
 
+// Does what `pick` does, but copies whole rows where the columns are only moved sideways.
+View pick_rows(const Source& input, const Positions& rows, const Positions& cols, Colour fill) {
+  const auto is_inside = [](int64_t at) { return at != kFill; };
+  const auto begin = std::find_if(cols.begin(), cols.end(), is_inside);
+  const auto end = std::find_if_not(begin, cols.end(), is_inside);
+  const auto top = std::find_if(rows.begin(), rows.end(), is_inside);
+  const auto jumps = [](int64_t at, int64_t next) { return next != at + 1; };
+  if (begin == end || top == rows.end() || std::adjacent_find(begin, end, jumps) != end)
+    return pick(input, rows, cols, fill);
+
+  const int64_t bottom = *std::find_if(rows.rbegin(), rows.rend(), is_inside);
+  const Span needed{std::min(*top, bottom), std::abs(bottom - *top) + 1};
+  const View source = packed(input({needed, {*begin, end - begin}}));
+  const View result = View::allocate(
+      {static_cast<int64_t>(rows.size()), static_cast<int64_t>(cols.size())}, source.channels);
+  const ptrdiff_t pixel = result.pixel_bytes(), before = (begin - cols.begin()) * pixel;
+  const ptrdiff_t moved = (end - begin) * pixel;
+  std::vector<uint8_t> blank(static_cast<size_t>(result.row_stride));
+  for (size_t i = 0; i < blank.size(); ++i) blank[i] = fill[i & static_cast<size_t>(pixel - 1)];
+  uint8_t* dst = result.writable(0);
+  for (const int64_t row : rows) {
+    dst = std::copy_n(blank.data(), before, dst);
+    dst = std::copy_n(row == kFill ? blank.data() : source.at(row - needed.start, 0), moved, dst);
+    dst = std::copy_n(blank.data(), result.row_stride - before - moved, dst);
+  }
+  return result;
+}
+
 // Pillow has three ways to find the nearest pixels of an affine map, which round differently. All
 // add up their steps, and so gather errors. This one is for axes that stay apart.
 Operation nearest_scaled(const Warp& warp) {
@@ -146,8 +174,8 @@ Operation nearest_scaled(const Warp& warp) {
       return positions;
     };
     const double* m = warp.matrix.m;
-    return pick(input, along(m[4], m[5], warp.input.height, wanted.rows),
-                along(m[0], m[2], warp.input.width, wanted.cols), warp.fill);
+    return pick_rows(input, along(m[4], m[5], warp.input.height, wanted.rows),
+                     along(m[0], m[2], warp.input.width, wanted.cols), warp.fill);
   };
 }
 
