@@ -36,28 +36,33 @@ Warp read_warp(const Parameters& given, bool has_perspective) {
   return warp;
 }
 
+struct Range {
+  double least, most;
+};
+
 Rect whole(Size size) { return {{0, size.height}, {0, size.width}}; }
 
 // Returns the least and the greatest of value(col, row) in a rectangle. Rounding keeps a linear
 // function monotonic, so they lie at corners.
 template <class Value>
-std::pair<double, double> range_of(const Rect& rect, Value value) {
+Range range_of(const Rect& rect, Value value) {
   const auto left = static_cast<double>(rect.cols.start);
   const auto top = static_cast<double>(rect.rows.start);
   const auto right = static_cast<double>(rect.cols.stop() - 1);
   const auto bottom = static_cast<double>(rect.rows.stop() - 1);
-  return std::minmax(
-      {value(left, top), value(right, top), value(left, bottom), value(right, bottom)});
+  const auto corners = {value(left, top), value(right, top), value(left, bottom),
+                        value(right, bottom)};
+  return {std::min(corners), std::max(corners)};
 }
 
 // Returns the pixels within `reach` of a range of positions. It is never empty, so that a damaged
 // source is always noticed.
-Span covering(std::pair<double, double> range, int reach, int64_t length) {
+Span covering(Range range, int reach, int64_t length) {
   const auto pixel = [&](double at) {
     return static_cast<int64_t>(std::clamp(at, 0.0, static_cast<double>(length - 1)));
   };
-  const int64_t first = pixel(range.first - reach);
-  return {first, pixel(range.second + reach) - first + 1};
+  const int64_t first = pixel(range.least - reach);
+  return {first, pixel(range.most + reach) - first + 1};
 }
 
 double linear(const double* m, double col, double row, double constant) {
@@ -203,7 +208,7 @@ Operation nearest_in_fixed_point(const Warp& warp) {
     const auto along = [&](const int32_t* m, int64_t length) {
       const auto range = range_of(
           wanted, [m](double col, double row) { return (m[0] * col + m[1] * row + m[2]) / 65536; });
-      const bool wraps = range.first < -kFixedLimit || range.second >= kFixedLimit;
+      const bool wraps = range.least < -kFixedLimit || range.most >= kFixedLimit;
       return wraps ? Span{0, length} : covering(range, 0, length);
     };
     const Rect needed{along(fixed.m + 3, warp.input.height), along(fixed.m, warp.input.width)};
@@ -250,7 +255,7 @@ Operation affine(const Parameters& given) {
 // A position of (0 / 0, 0 / 0) passes Pillow's test for being inside, and interpolates to black.
 void blacken_undefined(const View& result, const Rect& wanted, const double* m) {
   const auto depth = [m](double col, double row) { return linear(m + 6, col, row, 1); };
-  if (range_of(wanted, depth).first > 0) return;
+  if (range_of(wanted, depth).least > 0) return;
   const ptrdiff_t pixel = result.pixel_bytes();
   for (int64_t row = 0; row < wanted.rows.length; ++row) {
     for (int64_t col = 0; col < wanted.cols.length; ++col) {
