@@ -1,7 +1,9 @@
 #include "core/image/operation.h"
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
+#include <limits>
 
 #include "core/kernels/dispatch.h"
 
@@ -28,13 +30,30 @@ void pick_pixels(uint8_t* dst, const uint8_t* src, const Positions& cols, int64_
   }
 }
 
+// The copy has the same tables pending.
+View packed_copy(const View& view) {
+  View copy = View::allocate(view.size, view.channels);
+  copy.pending = view.pending;
+  for (int64_t row = 0; row < view.size.height; ++row) {
+    if (view.packed) {
+      std::memcpy(copy.writable(row), view.at(row, 0), static_cast<size_t>(copy.row_stride));
+    } else {
+      active_kernels().pack_pixels(copy.writable(row), view.at(row, 0), view.pixel_stride,
+                                   view.channel_stride, static_cast<size_t>(view.size.width),
+                                   view.channels);
+    }
+  }
+  return copy;
+}
+
 }  // namespace
 
 Operation make_operation(std::string_view name, const Parameters& parameters) {
   const auto [height, width] = parameters.result;
   expect(std::min(height, width) > 0 && std::max(height, width) <= kLongestSide,
          "an image operation's result is empty or too large");
-  for (const Family* family : {&geometry_operations(), &resize_operations(), &warp_operations()}) {
+  for (const Family* family : {&geometry_operations(), &resize_operations(), &table_operations(),
+                               &colour_operations(), &filter_operations(), &warp_operations()}) {
     for (const auto& entry : *family) {
       if (entry.first == name) return entry.second(parameters);
     }
@@ -42,15 +61,29 @@ Operation make_operation(std::string_view name, const Parameters& parameters) {
   throw std::invalid_argument("unknown image operation: " + std::string(name));
 }
 
-View packed(const View& view) {
-  if (view.packed) return view;
-  const View result = View::allocate(view.size, view.channels);
-  for (int64_t row = 0; row < view.size.height; ++row) {
-    active_kernels().pack_pixels(result.writable(row), view.at(row, 0), view.pixel_stride,
-                                 view.channel_stride, static_cast<size_t>(view.size.width),
-                                 view.channels);
+View packed(const View& view) { return packed(View(view)); }
+
+View packed(View&& view) {
+  return view.packed && !view.pending ? std::move(view) : editable(std::move(view));
+}
+
+View editable(View&& view) {
+  View result = view.packed && view.owner.use_count() == 1 ? std::move(view) : packed_copy(view);
+  if (const auto tables = std::exchange(result.pending, nullptr)) {
+    for_each_run(result, [&](uint8_t* pixels, size_t count) {
+      active_kernels().colour.map_bytes(pixels, count, result.channels, tables->data());
+    });
   }
   return result;
+}
+
+float blend_factor(const Parameters& given) {
+  expect_same_size(given);
+  const auto factor = given.at<double>(0);
+  expect(std::fabs(factor) <= std::numeric_limits<float>::max(),
+         "a blend's factor must be finite as a float");
+  // By then any difference saturates. The limit keeps every blend within the range of an integer.
+  return std::clamp(static_cast<float>(factor), -512.0f, 512.0f);
 }
 
 View pick(const Source& input, const Positions& rows, const Positions& cols, Colour fill) {

@@ -51,8 +51,11 @@ Operation make_operation(std::string_view name, const Parameters& parameters);
 
 using Family = std::vector<std::pair<std::string_view, Operation (*)(const Parameters&)>>;
 
+const Family& colour_operations();
+const Family& filter_operations();
 const Family& geometry_operations();
 const Family& resize_operations();
+const Family& table_operations();
 const Family& warp_operations();
 
 inline void expect(bool condition, const char* message) {
@@ -67,8 +70,29 @@ T named(std::string_view name, std::initializer_list<std::pair<std::string_view,
   throw std::invalid_argument("unknown name: " + std::string(name));
 }
 
-// Returns the view itself if it is packed, and otherwise a packed copy.
+// Returns the image as packed pixels with no pending tables, which may be the view's own pixels.
 View packed(const View& view);
+View packed(View&& view);
+
+// As `packed`, but the result may be written to. It is a copy unless only `view` holds its pixels.
+View editable(View&& view);
+
+// Calls visit(first pixel, count) for each row of a packed view, or once if the rows have no gaps.
+template <class Visit>
+void for_each_run(const View& view, Visit visit) {
+  const auto [height, width] = view.size;
+  const int64_t at_once = view.row_stride == width * view.pixel_bytes() ? height : 1;
+  for (int64_t row = 0; row < height; row += at_once) {
+    visit(view.writable(row), static_cast<size_t>(at_once * width));
+  }
+}
+
+// Reads the only argument of an operation that is one of Pillow's blends.
+float blend_factor(const Parameters& given);
+
+inline void expect_same_size(const Parameters& given) {
+  expect(given.input == given.result, "this image operation keeps the size");
+}
 
 using Positions = std::vector<int64_t>;
 inline constexpr int64_t kFill = -1;  // in place of a position

@@ -71,14 +71,28 @@ void write(const View& view, const Destination& to) {
   if (stages) kernels.fence();
 }
 
+// Folds the view's pending tables into the destination's, so that they cost no pass of their own.
+void write_with_pending(const View& view, Destination to) {
+  alignas(kCacheLine) char folded[sizeof(ByteTables) * sizeof(uint64_t)];
+  for (size_t first = 0; first < 256 * static_cast<size_t>(view.channels); first += 256) {
+    const Tile bytes{reinterpret_cast<const char*>(view.pending->data() + first), 0, 1, 1, 256, 1};
+    active_kernels().look_up(folded + first * to.item, 1, bytes, to.table + first * to.item,
+                             to.item);
+  }
+  to.table = folded;
+  write(view, to);
+}
+
 }  // namespace
 
 void render(const Source& source, const Recipe& recipe, const Destination& destination) {
   const Stage last{source, recipe.operations.data(), recipe.operations.size()};
-  const View view = last({{0, recipe.size.height}, {0, recipe.size.width}});
+  View view = last({{0, recipe.size.height}, {0, recipe.size.width}});
   expect(view.channels == destination.channels, "the destination has other channels");
   if (destination.keeps_values && destination.pixel_items > 1) {
-    copy_pixels(packed(view), destination);
+    copy_pixels(packed(std::move(view)), destination);
+  } else if (view.pending) {
+    write_with_pending(view, destination);
   } else {
     write(view, destination);
   }

@@ -1,6 +1,7 @@
 // Images of bytes, with one channel or three.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -28,6 +29,9 @@ struct Rect {
   Size size() const { return {rows.length, cols.length}; }
 };
 
+// For each of three channels, the 256 bytes that its bytes become. A grey image uses the first.
+using ByteTables = std::array<uint8_t, 3 * 256>;
+
 // Strides are in bytes, of any sign.
 struct View {
   const uint8_t* data = nullptr;
@@ -37,6 +41,9 @@ struct View {
   // Whether each pixel is `pixel_bytes()` adjacent bytes, and each row adjacent pixels.
   bool packed = false;
   std::shared_ptr<uint8_t[]> owner = {};  // null if the caller holds the pixels
+  // If set, the image is what these make of the bytes at `data`. That lets a run of tables cost one
+  // pass, or none. Crops and flips hand them on, and `packed()` and `render` apply them.
+  std::shared_ptr<const ByteTables> pending = {};
 
   // A colour pixel has a fourth byte of no meaning, so that it can be moved as one word.
   ptrdiff_t pixel_bytes() const { return channels == 1 ? 1 : 4; }
@@ -62,7 +69,8 @@ struct View {
     return view;
   }
 
-  uint8_t* writable(int64_t row) const { return owner.get() + row * row_stride; }
+  // Only for a view from `allocate` or `editable`.
+  uint8_t* writable(int64_t row) const { return const_cast<uint8_t*>(at(row, 0)); }
 };
 
 }  // namespace fastcollate::image

@@ -1,12 +1,17 @@
-// The code of colour_kernels.h. As in pack.h, everything has internal linkage.
+// Gathers the code of colour_kernels.h. As in pack.h, everything has internal linkage.
 #pragma once
 
-#include "core/kernels/colour_kernels.h"
+#include "core/kernels/blends.h"
+#include "core/kernels/blur.h"
+#include "core/kernels/hue.h"
+#include "core/kernels/tables.h"
 
 namespace fastcollate {
 namespace {
 
-constexpr ColourKernels kColourKernels{};
+constexpr ColourKernels kColourKernels{map_bytes, widen_ranges, sum_grey, to_grey,
+                                       saturate,  shift_hue,    sharpen,  to_line,
+                                       from_line, blur_across,  blur_down};
 
 }  // namespace
 }  // namespace fastcollate
