@@ -142,18 +142,48 @@ struct Program {
   std::vector<Step> steps;
   Table table;
 
-  size_t most_words() const {
-    size_t words = 0;
-    for (const Step& step : steps) words += step.most_words();
-    return words;
-  }
-
-  size_t crops() const {
-    return static_cast<size_t>(std::count_if(steps.begin(), steps.end(), [](const Step& step) {
-      return step.kind == Step::Kind::kRandomResizedCrop;
-    }));
-  }
+  size_t most_words = 0;  // of the generator, for one image
+  size_t rectangles = 0;  // how many steps draw one
 };
+
+// Adds an `Operation` of _images/recipe.py, which starts with its kernel, size and arguments.
+void add_operation(Recipe& recipe, const py::tuple& operation) {
+  const auto [height, width] = operation[1].cast<std::pair<int64_t, int64_t>>();
+  std::vector<Argument> arguments;
+  for (const py::handle each : operation[2].cast<py::tuple>()) {
+    if (py::isinstance<py::int_>(each)) {
+      arguments.emplace_back(each.cast<int64_t>());
+    } else if (py::isinstance<py::float_>(each)) {
+      arguments.emplace_back(each.cast<double>());
+    } else {
+      arguments.emplace_back(each.cast<std::string_view>());
+    }
+  }
+  recipe.add(operation[0].cast<std::string>(), {height, width}, arguments.data(), arguments.size());
+}
+
+// Gives the reason why the engine would refuse an operation for an image of that size, or "".
+std::string refusal_of(const py::tuple& operation, std::pair<int64_t, int64_t> size) {
+  try {
+    Recipe recipe{{}, {size.first, size.second}};
+    add_operation(recipe, operation);
+  } catch (const std::invalid_argument& error) {
+    return error.what();
+  }
+  return {};
+}
+
+// Reads a `Choice` of _images/planner.py.
+Choice read_choice(const py::tuple& given, Size size) {
+  Recipe recipe{{}, size};
+  for (const py::handle operation : given[0]) add_operation(recipe, operation.cast<py::tuple>());
+  require(recipe.size == size, "a choice must keep the size");
+  Choice choice{std::move(recipe.operations), {}, given[2].cast<std::optional<float>>()};
+  for (const py::handle branch : given[1]) {
+    choice.branches.push_back(read_choice(branch.cast<py::tuple>(), size));
+  }
+  return choice;
+}
 
 // Reads a `PlannerStep` of _images/planner.py.
 Step read_step(py::handle given) {
@@ -169,7 +199,9 @@ Step read_step(py::handle given) {
                                      {"random_resized_crop", Kind::kRandomResizedCrop},
                                      {"flip_across", Kind::kFlipAcross},
                                      {"flip_down", Kind::kFlipDown},
-                                     {"pad", Kind::kPad}}),
+                                     {"pad", Kind::kPad},
+                                     {"choose", Kind::kChoose},
+                                     {"erase", Kind::kErase}}),
           {size[0], size[1]},
           text("filter"),
           text("resizer"),
@@ -178,12 +210,21 @@ Step read_step(py::handle given) {
           text("border"),
           given.attr("fill").cast<std::array<uint8_t, 3>>(),
           given.attr("probability").cast<float>(),
-          given.attr("ratio").cast<std::array<double, 2>>()};
+          given.attr("ratio").cast<std::array<double, 2>>(),
+          read_choice(given.attr("choice"), {size[0], size[1]}),
+          text("values")};
 }
 
 std::shared_ptr<Program> make_program(const py::sequence& steps, const Table& table) {
   auto program = std::make_shared<Program>(Program{{}, table});
-  for (const auto step : steps) program->steps.push_back(read_step(step));
+  for (const auto given : steps) {
+    const Step& step = program->steps.emplace_back(read_step(given));
+    require(step.kind != Step::Kind::kErase ||
+                step.values.size() == table.item * static_cast<size_t>(table.channels),
+            "expected a value for each channel");
+    program->most_words += step.most_words();
+    program->rectangles += step.draws_rectangle();
+  }
   return program;
 }
 
@@ -252,22 +293,6 @@ std::vector<size_t> render_each(size_t count, const Target& target, const Render
     if (damaged[i]) indices.push_back(i);
   }
   return indices;
-}
-
-// Adds an `Operation` of _images/recipe.py, which starts with its kernel, size and arguments.
-void add_operation(Recipe& recipe, const py::tuple& operation) {
-  const auto [height, width] = operation[1].cast<std::pair<int64_t, int64_t>>();
-  std::vector<Argument> arguments;
-  for (const py::handle each : operation[2].cast<py::tuple>()) {
-    if (py::isinstance<py::int_>(each)) {
-      arguments.emplace_back(each.cast<int64_t>());
-    } else if (py::isinstance<py::float_>(each)) {
-      arguments.emplace_back(each.cast<double>());
-    } else {
-      arguments.emplace_back(each.cast<std::string_view>());
-    }
-  }
-  recipe.add(operation[0].cast<std::string>(), {height, width}, arguments.data(), arguments.size());
 }
 
 // Reads a (C, H, W) array without gaps, whose channels are planes or are interleaved.
@@ -340,12 +365,12 @@ class ImagePlans {
     Draws draws{words.data(), static_cast<size_t>(words.size()), nullptr};
     for (const Row& row : rows_) {
       const Program& program = *programs_[row.program];
-      require(
-          draws.used + program.most_words() <= draws.count &&
-              static_cast<size_t>(crops[row.program].size()) == 2 * program.crops() * draws.count,
-          "too few random numbers");
+      require(draws.used + program.most_words <= draws.count &&
+                  static_cast<size_t>(crops[row.program].size()) ==
+                      2 * program.rectangles * draws.count,
+              "too few random numbers");
       draws.crops = crops[row.program].data();
-      std::optional<Recipe> recipe = plan(program.steps, row.size, draws);
+      std::optional<PlannedImage> recipe = plan(program.steps, row.size, draws);
       if (!recipe || !(planned_.empty() || recipe->size == planned_[0].size)) return std::nullopt;
       planned_.push_back(std::move(*recipe));
     }
@@ -390,8 +415,11 @@ class ImagePlans {
     return render_each(readers.size(), target, [&](size_t i) {
       const Table& table = programs_[rows_[places[i]].program]->table;
       const auto pixel_items = static_cast<size_t>(channels_last ? table.channels : 1);
-      render(readers[i], planned_[places[i]],
-             table.writing_to(output.data + places[i] * row_bytes, pixel_items, streaming));
+      const PlannedImage& planned = planned_[places[i]];
+      const Destination row =
+          table.writing_to(output.data + places[i] * row_bytes, pixel_items, streaming);
+      render(readers[i], planned, row);
+      erase(planned, row);
     });
   }
 
@@ -403,7 +431,7 @@ class ImagePlans {
 
   std::vector<std::shared_ptr<Program>> programs_;
   std::vector<Row> rows_;
-  std::vector<Recipe> planned_;
+  std::vector<PlannedImage> planned_;
 };
 
 }  // namespace
@@ -427,12 +455,13 @@ void bind_images(py::module_& module) {
       .def_readonly("keeps_values", &Table::keeps_values);
   py::class_<Program, std::shared_ptr<Program>>(module, "ImageProgram")
       .def(py::init(&make_program))
-      .def_property_readonly("most_words", &Program::most_words);
+      .def_readonly("most_words", &Program::most_words);
   py::class_<ImagePlans>(module, "ImagePlans")
       .def(py::init<std::vector<std::shared_ptr<Program>>, const Indices&, const Indices&>())
       .def("draw", &ImagePlans::draw)
       .def("render", &ImagePlans::render_rows)
       .def_property_readonly("size", &ImagePlans::size);
+  module.def("refusal_of", &refusal_of);
   module.def("read_jpegs", &read_jpegs);
   module.def("render_images", &render_images);
   module.def("jpeg_decoder", &jpeg_decoder);

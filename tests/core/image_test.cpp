@@ -1,6 +1,7 @@
 // Random steps on exactly sized images, and mutated JPEGs, for the sanitizers.
 #include <doctest/doctest.h>
 
+#include <algorithm>
 #include <cstdio>
 #include <cstdlib>
 #include <numeric>
@@ -40,7 +41,7 @@ struct Dice {
     return made;
   }
 
-  std::optional<Recipe> recipe(Size size) {
+  std::optional<PlannedImage> recipe(Size size) {
     std::vector<Step> steps(static_cast<size_t>(below(4)));
     for (Step& step : steps) {
       step = {one_of<Step::Kind>(9),
@@ -94,6 +95,31 @@ TEST_CASE("every kernel renders the same pixels, within the source and the row")
     }
   }
   use_kernels(supported_kernels().front()->name);
+}
+
+TEST_CASE("planned erasures stay inside the image, and overwrite only their rectangles") {
+  Dice dice;
+  Step step;
+  step.kind = Step::Kind::kErase;
+  step.probability = 1;
+  step.values = "abc";
+  for (int round = 0; round < 400; ++round) {
+    const Size size{1 + dice.below(20), 1 + dice.below(20)};
+    std::vector<uint32_t> words(step.most_words());
+    for (uint32_t& word : words) word = static_cast<uint32_t>(dice.engine());
+    std::vector<float> rectangles(2 * words.size());
+    for (float& value : rectangles) value = 0.01f + static_cast<float>(dice.below(100)) / 80;
+    Draws draws{words.data(), words.size(), rectangles.data()};
+    const std::vector<Step> steps{step};
+    const auto planned = plan(steps, size, draws);
+    REQUIRE(planned);
+    std::vector<char> image(static_cast<size_t>(3 * size.height * size.width));
+    erase(*planned, {image.data(), 3, round % 2 ? 3u : 1u, nullptr, 1, false});
+    const Size erased = planned->erasures.empty() ? Size{} : planned->erasures[0].rect.size();
+    for (const char value : step.values) {
+      CHECK(std::count(image.begin(), image.end(), value) == erased.height * erased.width);
+    }
+  }
 }
 
 TEST_CASE("an operation that would read outside its input is refused") {

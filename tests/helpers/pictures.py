@@ -1,6 +1,7 @@
 """Made-up images and files, and what torchvision makes of them."""
 
 import io
+import random
 
 import numpy as np
 import pytest
@@ -52,13 +53,16 @@ def training(version=None, size=24):
 
 
 def seeded(function, *arguments, seed=0):
-    """The result or the error, and the random state after it."""
+    """The result or the error, and the states of all three generators after it."""
     torch.manual_seed(seed)
+    random.seed(seed)
+    np.random.seed(seed)
     try:
         result = function(*arguments)
     except Exception as error:
         result = type(error), str(error)
-    return result, torch.get_rng_state()
+    others = torch.tensor([hash(random.getstate()[1]), np.random.randint(1 << 60)])
+    return result, torch.cat([torch.get_rng_state(), others])
 
 
 def assert_same_image(ours, theirs):

@@ -176,9 +176,9 @@ def test_damaged_file_fails_its_batch_alone_after_the_same_draws(folder):
 
 
 def test_explain_names_the_steps_that_are_not_native(folder, capsys):
-    transform = v1.Compose([v1.ColorJitter(), training()])
+    transform = v1.Compose([v1.ElasticTransform(), training()])
     fastcollate.optimize(DataLoader(folder(transform)), explain=True)
-    assert "because of ColorJitter" in capsys.readouterr().out
+    assert "because of ElasticTransform" in capsys.readouterr().out
 
 
 def test_training_gives_the_same_losses(folder):

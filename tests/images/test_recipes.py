@@ -68,10 +68,11 @@ def test_step_that_refills_one_image_is_read_in_its_turn(folder):
     assert_loads_alike(folder(v1.Compose([lambda x: canvas.paste(x) or canvas, v1.ToTensor()])))
 
 
-@pytest.mark.parametrize("name", ["lanczos", "floats"])
+@pytest.mark.parametrize("name", ["blur", "floats"])
 def test_operation_without_a_kernel_is_recorded_and_explained(folder, capsys, name):
-    lanczos = v1.RandomResizedCrop(9, interpolation=v1.InterpolationMode.LANCZOS)
-    chosen = {"lanczos": [lanczos, v1.ToTensor()], "floats": [v1.ToTensor(), v1.Resize(9)]}[name]
+    chosen = {"blur": [v1.GaussianBlur(3), v1.ToTensor()], "floats": [v1.ToTensor(), v1.Resize(9)]}[
+        name
+    ]
     dataset, counted = folder(v1.Compose(chosen)), Counts()
     assert_loads_alike(dataset, fastcollate.optimize(DataLoader(dataset, 4), explain=True))
     assert counted.fallbacks("image operation left to its library")

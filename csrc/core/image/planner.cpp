@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstring>
 
 namespace fastcollate::image {
 namespace {
@@ -21,9 +22,9 @@ bool is_valid(Size size) {
 
 class Planner {
  public:
-  Planner(Size size, Draws& draws) : recipe_{{}, size}, draws_(draws), crops_(draws.crops) {}
+  Planner(Size size, Draws& draws) : recipe_{{{}, size}, {}}, draws_(draws), crops_(draws.crops) {}
 
-  Recipe finish() { return std::move(recipe_); }
+  PlannedImage finish() { return std::move(recipe_); }
 
   bool apply(const Step& step) {
     switch (step.kind) {
@@ -45,12 +46,27 @@ class Planner {
         return flip("flip_down", step.probability);
       case Step::Kind::kPad:
         return pad(step, step.padding);
+      case Step::Kind::kChoose:
+        return size_ == step.size && choose(step.choice);
+      case Step::Kind::kErase:
+        return erase(step);
     }
     return false;
   }
 
  private:
   int64_t draw_up_to(int64_t most) { return draws_.words[draws_.used++] % (most + 1); }
+
+  float draw_fraction() {
+    return static_cast<float>(draws_.words[draws_.used++] & 0xffffff) / (1 << 24);
+  }
+
+  // Returns the shares of the area and the ratios for the next step that draws a rectangle.
+  std::pair<const float*, const float*> next_rectangles() {
+    const float* shares = crops_;
+    crops_ += 2 * draws_.count;
+    return {shares, shares + draws_.count};
+  }
 
   bool add(std::string_view name, Size result, std::initializer_list<Argument> arguments) {
     if (!is_valid(result)) return false;
@@ -59,8 +75,7 @@ class Planner {
   }
 
   bool flip(std::string_view name, float probability) {
-    const auto fraction = static_cast<float>(draws_.words[draws_.used++] & 0xffffff) / (1 << 24);
-    if (fraction < probability) recipe_.add(name, size_, nullptr, 0);
+    if (draw_fraction() < probability) recipe_.add(name, size_, nullptr, 0);
     return true;
   }
 
@@ -140,8 +155,7 @@ class Planner {
   }
 
   bool random_resized_crop(const Step& step) {
-    const float *shares = crops_, *ratios = shares + draws_.count;
-    crops_ = ratios + draws_.count;
+    const auto [shares, ratios] = next_rectangles();
     const auto height = static_cast<double>(size_.height), width = static_cast<double>(size_.width);
     for (int attempt = 0; attempt < kCropAttempts; ++attempt) {
       const double area = height * width * shares[draws_.used++], ratio = ratios[draws_.used++];
@@ -161,7 +175,35 @@ class Planner {
            resize(step, step.size);
   }
 
-  Recipe recipe_;
+  bool choose(const Choice& choice) {
+    auto& operations = recipe_.operations;
+    operations.insert(operations.end(), choice.operations.begin(), choice.operations.end());
+    if (choice.branches.empty()) return true;
+    const int64_t last = static_cast<int64_t>(choice.branches.size()) - 1;
+    const int64_t branch = !choice.bound                     ? draw_up_to(last)
+                           : draw_fraction() < *choice.bound ? 0
+                                                             : last;
+    return choose(choice.branches[static_cast<size_t>(branch)]);
+  }
+
+  bool erase(const Step& step) {
+    const auto [shares, ratios] = next_rectangles();
+    if (!(draw_fraction() < step.probability)) return true;
+    for (int attempt = 0; attempt < kCropAttempts; ++attempt) {
+      const double area = static_cast<double>(size_.height * size_.width) * shares[draws_.used++];
+      const double ratio = ratios[draws_.used++];
+      const Size size{rounded(std::sqrt(area * ratio)), rounded(std::sqrt(area / ratio))};
+      if (size.height < 0 || size.width < 0) return false;
+      if (size.height >= size_.height || size.width >= size_.width) continue;
+      const int64_t top = draw_up_to(size_.height - size.height);
+      const int64_t left = draw_up_to(size_.width - size.width);
+      recipe_.erasures.push_back({{{top, size.height}, {left, size.width}}, step.values.data()});
+      break;
+    }
+    return true;
+  }
+
+  PlannedImage recipe_;
   const Size& size_ = recipe_.size;
   Draws& draws_;
   const float* crops_;
@@ -169,19 +211,55 @@ class Planner {
 
 }  // namespace
 
+size_t Choice::depth() const {
+  size_t most = 0;
+  for (const Choice& branch : branches) most = std::max(most, 1 + branch.depth());
+  return most;
+}
+
 size_t Step::most_words() const {
+  if (kind == Kind::kChoose) return choice.depth();
+  if (kind == Kind::kErase) return 2 * kCropAttempts + 3;
   if (kind == Kind::kRandomResizedCrop) return 2 * kCropAttempts + 2;
   if (kind == Kind::kRandomCrop || kind == Kind::kRandomCropV2) return 2;
   return kind == Kind::kFlipAcross || kind == Kind::kFlipDown;
 }
 
-std::optional<Recipe> plan(const std::vector<Step>& steps, Size size, Draws& draws) {
+std::optional<PlannedImage> plan(const std::vector<Step>& steps, Size size, Draws& draws) {
   Planner planner(size, draws);
   if (!is_valid(size)) return std::nullopt;
+  bool has_erased = false;
   for (const Step& step : steps) {
+    if (has_erased && step.kind != Step::Kind::kErase) return std::nullopt;
+    has_erased = step.kind == Step::Kind::kErase;
     if (!planner.apply(step)) return std::nullopt;
   }
   return planner.finish();
+}
+
+void erase(const PlannedImage& plan, const Destination& image) {
+  const auto height = static_cast<size_t>(plan.size.height);
+  const auto width = static_cast<size_t>(plan.size.width);
+  const size_t step = image.pixel_items * image.item;
+  const size_t channel_step = image.pixel_items == 1 ? height * width * image.item : image.item;
+  const auto fill = [&](auto item) {
+    for (const auto& [rect, values] : plan.erasures) {
+      for (size_t channel = 0; channel < static_cast<size_t>(image.channels); ++channel) {
+        std::memcpy(&item, values + channel * sizeof item, sizeof item);
+        for (int64_t row = rect.rows.start; row < rect.rows.stop(); ++row) {
+          char* at = image.data + channel * channel_step +
+                     static_cast<size_t>(row * plan.size.width + rect.cols.start) * step;
+          for (int64_t col = 0; col < rect.cols.length; ++col, at += step) {
+            std::memcpy(at, &item, sizeof item);
+          }
+        }
+      }
+    }
+  };
+  if (image.item == 1) return fill(uint8_t{});
+  if (image.item == 2) return fill(uint16_t{});
+  if (image.item == 4) return fill(uint32_t{});
+  fill(uint64_t{});
 }
 
 }  // namespace fastcollate::image

@@ -19,11 +19,25 @@ CALL_ATTRIBUTES = "_forward_hooks", "_forward_pre_hooks", "_compiled_call_impl"
 # Torchvision before 0.21 has these names for ``make_params`` and ``transform``.
 OLD_METHODS = "_get_params", "_transform"
 # A v2 step's ``forward`` also goes through these.
-DISPATCH_METHODS = "_needs_transform_list", "_call_kernel"
+CALL_KERNEL = "_call_kernel"
+DISPATCH_METHODS = "_needs_transform_list", CALL_KERNEL
+# The steps of the AutoAugment family have some of these.
+SPACE, APPLY = "_augmentation_space", "_apply_image_or_video_transform"
+AUGMENT_METHODS = SPACE, APPLY, "_sample_dirichlet", "_get_random_item"
+V1_APPLY, V2_POLICIES = "_apply_op", "_policies"
+V2_SPACE, V2_PARTIAL_SPACE = "_AUGMENTATION_SPACE", "_PARTIAL_AUGMENTATION_SPACE"
+AUGMIX_BINS = "_PARAMETER_MAX"
+TIMM_ERASE = "_erase"  # the method of timm's ``RandomErasing`` that does one image
 # The module and the global in which ``tv_tensors.set_return_type`` keeps its setting.
 RETURN_TYPE = "torchvision.tv_tensors._torch_function_helpers", "_TORCHFUNCTION_SUBCLASS"
 # A v2 constructor derives these from `fill` and `ratio`, and the step then reads only them.
 FILL, LOG_RATIO = "_fill", "_log_ratio"
+
+
+# With these, v2 takes a sample apart and puts it together again.
+flatten = private("torch.utils._pytree:tree_flatten", _FEATURE)
+unflatten = private("torch.utils._pytree:tree_unflatten", _FEATURE)
+sample_dirichlet = private("torch:_sample_dirichlet", _FEATURE)
 
 
 def parameter_function(step: object) -> Callable[[list[object]], dict[str, Any]]:
@@ -31,6 +45,24 @@ def parameter_function(step: object) -> Callable[[list[object]], dict[str, Any]]
     name = "make_params" if hasattr(step, "make_params") else OLD_METHODS[0]
     method: Callable[[list[object]], dict[str, Any]] = getattr(step, name)
     return method
+
+
+def has_kernel(function: object, form: type) -> bool:
+    """Returns whether a function of v2 takes that class. Its steps pass any other through."""
+    from torchvision.transforms.v2.functional._utils import _get_kernel
+
+    try:
+        _get_kernel(function, form)
+    except TypeError:
+        return False
+    return True
+
+
+def solve_perspective(start: object, end: object) -> None:
+    """Raises as ``perspective`` would, if those corners give no matrix."""
+    from torchvision.transforms.functional import _get_perspective_coeffs
+
+    _get_perspective_coeffs(start, end)
 
 
 def paste_into_array(

@@ -6,7 +6,7 @@ recorded in sample order, and its recipes are executed on all threads.
 
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,15 +17,15 @@ from .._batch.row_threads import RowThreadPool
 from .._errors import add_context
 from .._memory import fallbacks
 from . import executor, pillow, planner
-from .kinds import Kind, Pillow, Size, inspect
+from .deferred import ONE_BY_ONE, realized
+from .kinds import Kind, Size, inspect
 from .pipeline import Pipeline, unusual_settings
-from .recipe import Recipe, Source
+from .recipe import Erasure, Recipe, Source
 from .sources import Images, Resources
 
 _BYTES_FOR_A_THREAD = 8 << 20  # of files and decoded images that wait
 _MOST_PLANNED_PIXELS = 128 * 128  # of a PIL image, which the planner needs a whole copy of
 _LEAST_EARLY_VALUES = 16 << 10  # of a result that is worth copying to its row at once
-ONE_BY_ONE = "images transformed one by one"
 
 
 class Group(NamedTuple):
@@ -55,11 +55,6 @@ class _Part(NamedTuple):
     rows: Indices  # in the window
     sizes: Indices
     pixels: _core.Sources | tuple[object, ...]
-
-
-def count_hand_overs(causes: dict[str, str]) -> None:
-    if causes:
-        fallbacks.count(ONE_BY_ONE, "; ".join(f"{name} {why}" for name, why in causes.items()))
 
 
 class ImageBatch:
@@ -101,7 +96,10 @@ class ImageBatch:
         except BaseException:
             vars(self).clear()  # Otherwise the traceback would keep the batch's buffer.
             raise
-        count_hand_overs(self._causes)
+        for name, why in self._causes.items():
+            fallbacks.count(ONE_BY_ONE, f"{name} {why}")
+        for group in groups:
+            group.pipeline.count_hand_overs()
 
     @property
     def is_whole(self) -> bool:
@@ -175,8 +173,8 @@ class ImageBatch:
                     self._others[row] = pipeline.run_as_it_is(value)
                 elif (recipe := self._record(row, pipeline, value)) and recipe.source is value:
                     waiting[row] = recipe
-                elif recipe and recipe.table.keeps_values and recipe.source.kind.form is not Pillow:
-                    self._others[row] = executor.execute(recipe)  # It may be a view of its source.
+                elif recipe and recipe.may_be_a_view:
+                    self._others[row] = executor.execute(recipe)
                 elif recipe:  # The user's code has made its source, and may yet change that.
                     self._execute({row: recipe})
                 recipe = None
@@ -192,10 +190,10 @@ class ImageBatch:
 
     def _record(self, row: int, pipeline: Pipeline, value: object) -> Recipe | None:
         """Returns the row's recipe, or keeps its result if that is real already."""
-        result = pipeline.record(value, self._causes)
+        result = pipeline.record(value)
         if isinstance(result, Recipe):
             return result
-        self._others[row] = result
+        self._others[row] = realized(result) if pipeline.has_shadows else result
         return None
 
     def _move_to_row(self, row: int) -> None:
@@ -219,21 +217,31 @@ class ImageBatch:
             self._others[row] = torch.empty(0, dtype=dtype).set_(storage, *place)
 
     def _execute(self, recipes: dict[int, Recipe]) -> None:
-        jobs, rest = [], []
+        jobs, rest, erasures = [], [], list[tuple[Erasure, torch.Tensor]]()
+        fitting: dict[int, bool] = {}  # whether the library's result can be copied to its row
         for row, recipe in recipes.items():
             source, run, kind = recipe.source, recipe.operations, recipe.table.kind
             layout = None
-            if run and executor.is_one_run(recipe):
+            if executor.is_one_run(recipe):
                 layout = self._is_shown and executor.known_layout(source, run)
             if layout is not None and self._fits(kind, recipe.size, layout):
-                jobs.append(executor.Job(source, run, self._images[row]))
+                jobs.append(executor.Job(source, run, image := self._images[row]))
+                erasures += ((each, image) for each in recipe.erasures)
             else:
                 rest.append(row)
+                if not (self._is_shown or recipe.may_be_a_view) and kind.form is torch.Tensor:
+                    fitting[row] = self._fits(kind, recipe.size, False)
         if jobs:
             executor.render_all(jobs, self._target, self._threads, self._images.nbytes)
+        for erasure, image in erasures:
+            erasure.apply(image)
 
         def finish(index: int) -> None:
-            self._others[rest[index]] = executor.execute(recipes[rest[index]])
+            result: Any = executor.execute(recipes[row := rest[index]])
+            if fitting.get(row):
+                self._images[row].copy_(result)
+            else:
+                self._others[row] = result
 
         if len(rest) > 1:
             self._threads.run(len(rest), finish)
@@ -251,7 +259,7 @@ class ImageBatch:
             if ((shapes[:, 0] if kind.is_tensor else shapes[:, 2:]) != kind.channels).any():
                 return False
             sizes = shapes[:, 1:] if kind.is_tensor else shapes[:, :2]
-            parts.append(_Part(pipeline.program(kind), kind, rows, sizes, pixels))
+            parts.append(_Part(pipeline.program(kind, sizes), kind, rows, sizes, pixels))
         return self._plan(0, parts, [])
 
     def _plan_window(self, start: int, window: list[object]) -> bool:
@@ -266,9 +274,9 @@ class ImageBatch:
             return False
         parts = []
         for (owner, kind), rows in members.items():
-            if (program := self._groups[owner].pipeline.program(kind)) is None:
-                return False
             sizes = np.array([sources[row].size for row in rows], np.int64)
+            if (program := self._groups[owner].pipeline.program(kind, sizes)) is None:
+                return False
             pixels = tuple([_whole_pixels(sources[row]) for row in rows])
             parts.append(_Part(program, kind, np.array(rows, np.int64), sizes, pixels))
         return self._plan(start, parts, sources)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from .. import _core
 from .._batch.row_threads import RowThreadPool
@@ -22,6 +23,8 @@ from .recipe import LOOK_UP, Operation, Recipe, Source, identity, source_of
 ONE_THREAD = _core.Target(1)
 _MOST_LAYOUTS = 1024
 _MOST_TINY_PIXELS = 96 * 96  # Pillow resizes such an image faster than we can hand it back.
+_MOVES = {"crop", "flip_across", "flip_down", "pad"}
+_MOVES_AND_RESIZES = _MOVES | {"resize", LOOK_UP}
 # Whether the library's result is interleaved, by `_layout_key`. None: it is a view, or has gaps.
 _layouts: dict[Hashable, bool | None] = {}
 
@@ -102,9 +105,10 @@ def _layout_key(source: Source, run: Sequence[Operation]) -> Hashable | None:
             return None
     key: list[object] = [source.kind, layout]
     before = source.size
-    for _, size, _, function, table, _ in run:
-        if table.kind.form is not Pillow:
-            key += function, size[0] == 1, size[1] == 1
+    for operation in run:
+        size = operation.size
+        if operation.table.kind.form is not Pillow:
+            key += operation.function, size[0] == 1, size[1] == 1
             if size != before:
                 key += size[0] == before[0], size[1] == before[1], before[0] == 1, before[1] == 1
         before = size
@@ -141,17 +145,19 @@ def _learn_layout(source: Source, run: Sequence[Operation]) -> object:
 def _execute_run(source: Source, run: Sequence[Operation]) -> object:
     kind, size = (run[-1].table.kind, run[-1].size) if run else (source.kind, source.size)
     # On an image that exists, the library crops and flips as fast as we could copy it.
-    only_moves = kind == source.kind and all(
-        each.kernel in ("crop", "flip_across", "flip_down", "pad") for each in run
-    )
+    kernels = {each.kernel for each in run}
+    only_moves = kind == source.kind and kernels <= _MOVES
     is_tiny = kind.form is Pillow and source.size[0] * source.size[1] <= _MOST_TINY_PIXELS
-    if kind.form is np.ndarray or (source.is_loaded and (only_moves or is_tiny)):
+    is_cheap = only_moves or (is_tiny and kernels <= _MOVES_AND_RESIZES)
+    if kind.form is np.ndarray or (source.is_loaded and is_cheap):
         return _by_library(source, run)
     if kind.form is Pillow:
+        keeps_info = all(each.table.kind.form is Pillow and each.keeps_info for each in run)
+        if "transparency" in (info := source.info()):  # Pillow has rules of its own for that.
+            return _by_library(source, run)
         pixels = np.empty((*size, 1 if kind.channels == 1 else 4), np.uint8)
         render([Job(source, run, pixels.transpose(2, 0, 1))])
-        keeps_info = all(each.table.kind.form is Pillow and each.kernel != "pad" for each in run)
-        return pillow.image_from(pixels, source.info() if keeps_info else {})
+        return pillow.image_from(pixels, info if keeps_info else {})
     if (interleaved := known_layout(source, run)) is None:
         return _learn_layout(source, run)
     strides = strides_of(kind.channels, size, interleaved)
@@ -166,13 +172,29 @@ def _has_kernel(operation: Operation) -> bool:
 
 def is_one_run(recipe: Recipe) -> bool:
     """Returns whether the engine alone can write the recipe's result to a tensor."""
-    table = recipe.table
-    return bool(table.entries and table.kind.is_tensor and all(map(_has_kernel, recipe.operations)))
+    kind, run = recipe.table.kind, recipe.operations
+    if not (run and kind.is_tensor) or kind.is_matrix:
+        return False
+    return run[-1].table.entries is not None and all(map(_has_kernel, run))
+
+
+def write_bytes(recipe: Recipe, destination: NDArray[np.uint8]) -> None:
+    """Writes the pixels of a recipe's PIL image to a (C, H, W) array, if possible with no image."""
+    if all(map(_has_kernel, recipe.operations)):
+        render([Job(recipe.source, recipe.operations, destination)])
+    else:
+        destination[:] = pixels_of(execute(recipe)).numpy()
 
 
 def execute(recipe: Recipe) -> object:
     """Returns the real image that the recipe stands for, with the library's type and strides."""
-    source, operations = recipe.source, recipe.operations
+    image = _execute_operations(recipe.source, recipe.operations)
+    for erasure in recipe.erasures:
+        image = erasure.as_library_does(image)
+    return image
+
+
+def _execute_operations(source: Source, operations: Sequence[Operation]) -> object:
     if all(map(_has_kernel, operations)):
         return _execute_run(source, operations) if operations or source.is_plain else source.load()
     image = None
@@ -182,7 +204,7 @@ def execute(recipe: Recipe) -> object:
             assert start is not None  # The operation before it has kept the kind.
             image = _execute_run(start, list(group))
             continue
-        image = execute(Recipe(source)) if image is None else image
+        image = _execute_operations(source, ()) if image is None else image
         for operation in group:
             fallbacks.count("image operation left to its library", operation.cause)
             image = operation.function(image, operation)

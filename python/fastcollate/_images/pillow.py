@@ -2,7 +2,8 @@
 
 import io
 import os
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -53,6 +54,12 @@ def image_from(pixels: NDArray[np.uint8], info: dict[str, object]) -> "Image":
     image.frombytes(pixels.data, "raw", "L" if bands == 1 else "RGBX")
     image.info.update(info)
     return image
+
+
+def keeps_info(function: Callable[["Image"], Any], image: "Image") -> bool:
+    """Returns whether a function of this Pillow passes an image's metadata on to its result."""
+    image.info["probe"] = True
+    return "probe" in function(image).info
 
 
 def open_rgb(file: File) -> "Image":

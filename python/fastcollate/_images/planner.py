@@ -8,7 +8,7 @@ A step needs no planner to be native, and each one's planner is checked before i
 
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -17,11 +17,49 @@ from numpy.typing import NDArray
 
 from .. import _core
 from .._batch.columns import Indices
-from .recipe import Table
+from .kinds import Size
+from .recipe import Operation, Table
+
+
+class Choice(NamedTuple):
+    """A node in the tree of all that a step may do. A leaf has operations, and no branches."""
+
+    operations: Sequence[Operation] = ()
+    branches: Sequence["Choice"] = ()
+    bound: float | None = None  # If set, a fraction below it takes the first of two branches.
+
+
+class Draws:
+    """Gives the draws that lead down one path of a tree, and stops where that path ends."""
+
+    class Unfinished(Exception):
+        """Its arguments are the number of branches and the bound of the next draw."""
+
+    def __init__(self, path: tuple[int, ...]) -> None:
+        self._path = iter(path)
+
+    def below(self, stop: int, bound: float | None = None) -> int:
+        """Stands for ``torch.randint(stop, ())``."""
+        if (branch := next(self._path, None)) is None:
+            raise self.Unfinished(stop, bound)
+        return branch
+
+    def at_most(self, probability: float) -> bool:
+        """Stands for ``torch.rand(()) <= probability``, which torch compares as float32."""
+        return not self.below(2, float(np.nextafter(np.float32(probability), np.float32(2))))
+
+
+def tree_of(choose: Callable[[Draws], Sequence[Operation]], path: tuple[int, ...] = ()) -> Choice:
+    """Returns every outcome of a function that makes a few draws, and returns operations."""
+    try:
+        return Choice(choose(Draws(path)))
+    except Draws.Unfinished as unfinished:
+        count, bound = unfinished.args
+    return Choice((), [tree_of(choose, (*path, branch)) for branch in range(count)], bound)
 
 
 class PlannerStep(NamedTuple):
-    """A geometric step, as csrc/core/image/planner.h describes it."""
+    """A step, as csrc/core/image/planner.h describes it."""
 
     name: str
     size: tuple[int, ...] = (0, 0)
@@ -33,8 +71,19 @@ class PlannerStep(NamedTuple):
     fill: tuple[int, ...] = (0, 0, 0)
     probability: float = 0
     ratio: tuple[float, ...] = (0, 0)  # the least and the greatest
-    # The bounds between which a random resized crop draws its area and its ratio's logarithm.
+    # The bounds between which a random rectangle draws its area and its ratio's logarithm.
     bounds: tuple[float, ...] = ()
+    choice: Choice = Choice()
+    values: bytes = b""  # that an erased pixel gets, one channel after the other
+
+    def size_after(self, size: Size | None) -> Size | None:
+        """Returns the size of the step's results, or None if that is not known."""
+        if self.name == "resize_short":
+            return None
+        if self.size != (0, 0):
+            return self.size[0], self.size[1]
+        left, top, right, bottom = self.padding
+        return size and (top + size[0] + bottom, left + size[1] + right)
 
 
 class Program:
@@ -61,7 +110,7 @@ if hasattr(os, "register_at_fork"):
 
 
 def _crops(steps: Sequence[PlannerStep], count: int, state: torch.Tensor) -> NDArray[np.float32]:
-    """Returns the area and the ratio that each word would give to each random resized crop."""
+    """Returns the area and the ratio that each word would give to each random rectangle."""
     bounds = [step.bounds for step in steps if step.bounds]
     if not bounds:
         return _NO_CROPS

@@ -5,7 +5,7 @@ sample order on the calling thread. *Executing* a recipe draws nothing, so any t
 
 Each operation can be done by its library's function. Most also name a kernel in
 csrc/core/image/ops, which gives the same pixels. To add an operation, write its kernel there, and
-a recorder in `_integrations` that calls `Recipe.add` with the kernel's name.
+a `CheckedKernel` that ties it to the library's function.
 """
 
 import copy
@@ -39,8 +39,8 @@ class Table:
         self._ramp, self.kind = ramp, kind
         values = pixels_of(ramp)
         self.is_interleaved = kind.channels > 1 and values.stride(0) == 1
-        data = values.flatten().view(torch.uint8).numpy().tobytes()
-        self.entries = _core.ImageTable(data, kind.channels) if from_bytes else None
+        self.data = values.flatten().view(torch.uint8).numpy().tobytes()
+        self.entries = _core.ImageTable(self.data, kind.channels) if from_bytes else None
         self.keeps_values = self.entries is not None and self.entries.keeps_values
 
     def followed_by(self, step: Callable[[object], object]) -> "Table":
@@ -74,6 +74,25 @@ class Operation(NamedTuple):
     function: LibraryCall
     table: Table  # the values and the kind of the result, counted from the last library call
     cause: str = ""  # why there is no kernel
+    given: tuple[Any, ...] = ()  # what `function` passes on to the library
+    keeps_info: bool = True  # whether the result has the metadata of a PIL image
+
+
+class Erasure(NamedTuple):
+    """Overwrites a rectangle of a tensor. Unlike a kernel, it works on values of any dtype."""
+
+    rows: slice
+    columns: slice
+    values: torch.Tensor  # which broadcast to the rectangle
+    in_place: bool  # whether the library leaves out the copy, and so keeps any gaps
+
+    def apply(self, image: torch.Tensor) -> None:
+        image[..., self.rows, self.columns] = self.values
+
+    def as_library_does(self, image: Any, _: object = None) -> torch.Tensor:
+        result: torch.Tensor = image if self.in_place else image.clone()
+        self.apply(result)
+        return result
 
 
 class Source(NamedTuple):
@@ -102,23 +121,30 @@ def source_of(image: Any) -> Source | None:
         image.load()  # on this thread, since images that are only opened may share a file
         held = 4 * size[0] * size[1]
         return Source(kind, size, None, lambda: image, lambda: image.info, held_bytes=held)
-    is_subclass = kind.is_tensor and kind.form is not torch.Tensor
-    return Source(kind, size, pixels_of(image) if is_subclass else image, lambda: image)
+    return Source(kind, size, pixels_of(image) if kind.is_subclass else image, lambda: image)
 
 
 class Recipe:
-    """A source and its operations. `size` and `table` describe the result."""
+    """A source, its operations, and then its erasures. `size` and `table` describe the result."""
 
-    __slots__ = "operations", "size", "source", "table"
+    __slots__ = "erasures", "operations", "size", "source", "table"
 
     def __init__(self, source: Source) -> None:
         self.source, self.size, self.table = source, source.size, identity(source.kind)
         self.operations: list[Operation] = []
+        self.erasures: tuple[Erasure, ...] = ()
 
     def copy(self) -> "Recipe":
-        other = copy.copy(self)
-        other.operations = self.operations.copy()
+        other = object.__new__(Recipe)
+        other.source, other.size, other.table = self.source, self.size, self.table
+        other.operations, other.erasures = self.operations.copy(), self.erasures
         return other
+
+    @property
+    def may_be_a_view(self) -> bool:
+        """Whether the library's result could share its memory with the source."""
+        source, result = self.source.kind, self.table.kind
+        return source.form is not Pillow and source.dtype == result.dtype
 
     def add(
         self,
@@ -127,19 +153,31 @@ class Recipe:
         arguments: tuple[object, ...],
         function: LibraryCall,
         cause: str = "",
+        given: tuple[object, ...] = (),
+        keeps_info: bool = True,
+        channels: int = 0,
     ) -> None:
-        """Adds an operation that keeps the kind. With a `cause`, the library will do it."""
+        """Adds an operation that keeps the form and dtype. With a `cause`, the library will do it.
+
+        `channels` is the result's number of channels, if the operation may change that.
+        """
+        if self.erasures:
+            self._settle_erasures()
         table = self.table
         if not table.keeps_values and not (table.entries and kernel in _KERNELS_THAT_KEEP_VALUES):
-            cause = f"{kernel} has no kernel once the values are not the original bytes"
-        if cause:
-            table = self.table = identity(table.kind)
-        self.size = size
-        operation = Operation(None if cause else kernel, size, arguments, function, table, cause)
-        self.operations.append(operation)
+            cause = cause or f"{kernel} has no kernel once the values are not the original bytes"
+        if cause or channels:
+            kind = table.kind._replace(channels=channels) if channels else table.kind
+            table = self.table = identity(kind)
+        self.size, name = size, None if cause else kernel
+        self.operations.append(
+            Operation(name, size, arguments, function, table, cause, given, keeps_info)
+        )
 
     def add_mapping(self, table: Table, function: LibraryCall) -> None:
         """Adds a step that maps each value on its own. `table` follows on from this recipe's."""
+        if self.erasures:
+            self._settle_erasures()
         if table.entries is not None:
             operation = Operation(LOOK_UP, self.size, (), function, table)
         else:
@@ -147,3 +185,18 @@ class Recipe:
             operation = Operation(None, self.size, (), function, identity(table.kind), cause)
         self.table = operation.table
         self.operations.append(operation)
+
+    def add_erasure(self, erasure: Erasure) -> None:
+        """Adds an erasure, or raises `Declined` if that could reach the source's memory."""
+        if erasure.in_place and self.may_be_a_view:
+            raise Declined("may edit the original tensor in place")
+        self.erasures += (erasure,)
+        self.table = identity(self.table.kind)  # which a later step must start from
+
+    def _settle_erasures(self) -> None:
+        cause = "erasing has no kernel before another step"
+        for each in self.erasures:
+            self.operations.append(
+                Operation(None, self.size, (), each.as_library_does, self.table, cause)
+            )
+        self.erasures = ()

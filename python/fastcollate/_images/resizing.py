@@ -13,7 +13,9 @@ from .executor import Job, render
 from .kinds import Kind, Pillow, Size, pixels_of
 from .recipe import LibraryCall, Operation, Recipe, identity, source_of
 
-FILTERS = "nearest", "bilinear", "bicubic"  # those that have a kernel
+# Those that have a kernel.
+FILTERS = "nearest", "nearest-exact", "bilinear", "bicubic", "lanczos", "box", "hamming"
+_MOST_CHECKED_SIZES = 16  # of a kind. Steps that draw their size would otherwise check each image.
 _LARGEST_PROBE = 2048  # pixels a side
 
 
@@ -42,6 +44,7 @@ def _agrees(kind: Kind, size: Size, arguments: tuple[str, str], function: Librar
 
 
 _RESIZING = FirstUseCheck("resizing", _agrees)
+_checked_sizes: dict[tuple[Kind, str], list[Size]] = {}
 
 
 class Resizer(NamedTuple):
@@ -56,6 +59,10 @@ class Resizer(NamedTuple):
         """Returns the resizer that agrees with `function`, for results of about that size."""
         if filter_name not in FILTERS or kind.dtype is not torch.uint8:
             return cls((filter_name, ""), function, f"resizing with {filter_name} has no kernel")
+        sizes = _checked_sizes.setdefault((kind, filter_name), [])
+        if size not in sizes and len(sizes) < _MOST_CHECKED_SIZES:
+            sizes.append(size)
+        size = size if size in sizes else sizes[-1]
         for name in ("pillow", "pillow_tall_first") if kind.form is Pillow else ("torch",):
             arguments = filter_name, name
             if _RESIZING.passes((kind, size, arguments), kind, size, arguments, function):

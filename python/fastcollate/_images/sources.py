@@ -21,9 +21,9 @@ from .._batch.row_threads import RowThreadPool
 from .._memory import fallbacks
 from .._trust import FirstUseCheck
 from . import pillow
-from .executor import ONE_THREAD
+from .executor import ONE_THREAD, Job, render
 from .kinds import CHANNELS, Kind, Pillow, inspect, pixels_of
-from .recipe import Source, identity, source_of
+from .recipe import Source, source_of
 
 Load = Callable[[int], object]  # returns the image at a position, as the user's code would get it
 
@@ -107,7 +107,7 @@ def _compare_decoders() -> bool:
         noise.save(file := io.BytesIO(), "JPEG", subsampling=subsampling)
         (jpeg,) = _core.read_jpegs((file.getvalue(),), 0, float("inf"), ONE_THREAD)
         if jpeg is not None:
-            _core.render_images(((jpeg, False, 3, (), identity(kind).entries, ours),), 0, ONE_THREAD)
+            render([Job(Source(kind, jpeg.size, jpeg, lambda: None), (), ours)])
         if not torch.equal(ours, pixels_of(pillow.open_rgb(file.getvalue()))):
             return False
     return True

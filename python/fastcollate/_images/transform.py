@@ -15,10 +15,10 @@ from .._errors import ArgumentTypeError, add_context
 from .._guards import Guards
 from .._memory import placement
 from . import steps
-from .batch import Group, ImageBatch, count_hand_overs
-from .executor import ONE_THREAD, execute
+from .batch import Group, ImageBatch
+from .deferred import realized
+from .executor import ONE_THREAD
 from .pipeline import Pipeline, unusual_settings
-from .recipe import Recipe
 from .sources import Resources, images_of, is_file, opened, stored_file
 
 _FOR_ONE_IMAGE = Resources(ONE_THREAD, RowThreadPool(1), 0)
@@ -43,7 +43,7 @@ class Transform(routing.ValueRule):
     It also takes paths and encoded bytes, and loads those as ``ImageFolder`` does. A list that the
     wrapped transform cannot take, because it holds files or the transform is v1's, gives a batch.
 
-    Resizing, cropping, padding, flips, conversions and ``Normalize`` are native. If there is no
+    The usual steps of torchvision and timm are native. If there is no
     other step, the images are decoded and transformed on all threads, straight into the batch.
 
     Args:
@@ -71,7 +71,7 @@ class Transform(routing.ValueRule):
             planned = _Planned(transform, guards, Pipeline(transform, guards))
             if len(_recent) >= _MOST_RECENT:
                 _recent.clear()
-            if all(step.is_known for step in planned.pipeline.steps):
+            if planned.pipeline.is_known:
                 _recent[id(transform)] = planned
         self._planned = planned
         return planned.pipeline
@@ -82,15 +82,13 @@ class Transform(routing.ValueRule):
             return self.transform(*inputs, **keywords)
         sample = stored_file(inputs[0])
         if len(inputs) > 1:  # such as boxes and masks, which share the image's draws
-            return self.transform(opened(sample) if is_file(sample) else sample, *inputs[1:])
+            return self._apply(opened(sample) if is_file(sample) else sample, *inputs[1:])
         if isinstance(sample, list) and (fetching.caller_is_loader() or self._refuses(sample)):
             target = placement.choose(None, None, fetching.loader_pins())
             labelled = bool(sample) and _is_labelled(sample[0])
             return routing.collate(sample, target, {0: self} if labelled else self)
-        if isinstance(sample, (tuple, list, dict)) or unusual_settings():
-            return self.transform(opened(sample))
-        if not is_file(sample):
-            return self._apply(sample)
+        if not is_file(sample) or unusual_settings():
+            return self._apply(opened(sample))
         images = images_of([sample])
         try:
             return self._apply(next(images.open(_FOR_ONE_IMAGE)))
@@ -107,11 +105,13 @@ class Transform(routing.ValueRule):
         first_steps = self._pipeline().steps[:1]
         return any(refuses(s.function) for s in first_steps for refuses in steps.list_refusals)
 
-    def _apply(self, image: object) -> object:
-        causes: dict[str, str] = {}
-        result = self._pipeline().record(image, causes)
-        count_hand_overs(causes)
-        return execute(result) if isinstance(result, Recipe) else result
+    def _apply(self, *inputs: object) -> object:
+        if unusual_settings():
+            return self.transform(*inputs)
+        pipeline = self._pipeline()
+        result = realized(pipeline(*inputs))
+        pipeline.count_hand_overs()
+        return result
 
     def _collate(self, column: Column, field: Field, stack: Callable[[Column], object]) -> object:
         def describe_row(row: int, path: str | None) -> str:
@@ -125,11 +125,16 @@ class Transform(routing.ValueRule):
         return stack(done.samples())
 
 
-def _describe_wrapper(step: object, guards: Guards) -> list[steps.Step] | None:
+def _describe_wrapper(step: object, guards: Guards) -> steps.Container | None:
     """Returns the transform inside a `Transform` that is a step of another pipeline."""
     if type(step) is not Transform:
         return None
-    return [guards.attribute(step, "transform")]
+    # With several inputs, it may have a file to open first.
+    return steps.Container([guards.attribute(step, "transform")], lambda _: _for_real(step), True)
+
+
+def _for_real(step: steps.Step) -> steps.Step:
+    return lambda *inputs: step(*realized(inputs))
 
 
 steps.finders.append(_describe_wrapper)

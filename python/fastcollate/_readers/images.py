@@ -16,6 +16,7 @@ from .._errors import Declined
 from .._images.batch import Group, ImageBatch
 from .._images.kinds import Kind, Pillow
 from .._images.pipeline import Pipeline, unusual_settings
+from .._images.rehearsal import Rehearsal
 from .._images.sources import Files, Frames, Images, decoder_obstacle
 from .._tree import Path
 from .protocol import Batch, Finding, Reader, Share
@@ -57,14 +58,15 @@ class ImageReader(Reader):
         elif isinstance(images, Files):
             findings.append(Finding(True, "its JPEGs are decoded. Pillow decodes any other file"))
         kind = images.kind if isinstance(images, Frames) else Kind(Pillow, 3)
-        unrecorded, without_kernel = self._pipeline.obstacles(kind)
+        rehearsal = Rehearsal(self._pipeline, kind)
+        unrecorded, without_kernel = rehearsal.unrecorded, rehearsal.without_kernel
         if unrecorded:
             text = f"its images are transformed one by one, because of {'; '.join(unrecorded)}"
             findings.append(Finding(False, text))
         findings += (Finding(False, f"the library runs {each}") for each in without_kernel)
         if not (unrecorded or without_kernel or images.obstacle):
             findings.append(Finding(True, "its images are transformed natively, on all threads"))
-        elif len(unrecorded) + len(without_kernel) < len(self._pipeline.steps):
+        elif rehearsal.native:
             findings.append(Finding(True, "its other steps, where they get grey or RGB bytes"))
         return findings
 

@@ -8,7 +8,7 @@ from collections.abc import Hashable
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import Image, ImageEnhance, ImageFilter, ImageOps
 
 from ..._compat import transforms
 from ..._errors import Declined
@@ -18,11 +18,20 @@ _METHODS = (
     *("__call__", "forward", "check_inputs", "get_params", "make_params", "transform"),
     *transforms.OLD_METHODS,
     *transforms.DISPATCH_METHODS,
+    *transforms.AUGMENT_METHODS,
 )
-_LIBRARIES = "torchvision", "torch", "PIL", "numpy", "typing", "collections"
+_LIBRARIES = "torchvision", "timm", "torch", "PIL", "numpy", "typing", "collections"
 _PLAIN = int, float, np.number, str, enum.Enum, torch.dtype, type, types.NoneType
 # The engine does the work of these, so it would bypass a patch.
-_PILLOWS = (ImageOps, "expand"), *((Image.Image, n) for n in ("crop", "resize", "transpose"))
+_MOVING = (ImageOps, "expand"), *((Image.Image, n) for n in ("crop", "resize", "transpose"))
+_ENHANCERS = "Brightness", "Color", "Contrast", "Sharpness"
+_COMPUTING = (
+    *((Image.Image, n) for n in ("convert", "copy", "filter", "histogram", "point", "transform")),
+    *((ImageOps, n) for n in ("autocontrast", "equalize", "invert", "posterize", "solarize")),
+    *((getattr(ImageEnhance, n), method) for n in _ENHANCERS for method in ("__init__", "enhance")),
+    *((Image.Image, "rotate"), (Image.Image, "split"), (Image, "blend")),
+    *((Image, "merge"), (ImageFilter.GaussianBlur, "filter")),
+)
 
 
 def _is_patch(value: object) -> bool:
@@ -33,12 +42,12 @@ def _is_patch(value: object) -> bool:
     return defining_module(value).partition(".")[0] not in _LIBRARIES
 
 
-def _guard_calls(function: object, guards: Guards, seen: set[tuple[int, str]]) -> None:
-    """Relies on all that a function of torchvision reaches by name, within torchvision."""
+def guard_calls(function: object, guards: Guards, seen: set[tuple[int, str]]) -> None:
+    """Relies on all that a function of torchvision or timm reaches by name, within those."""
     function = getattr(function, "__func__", function)
     if not isinstance(function, types.FunctionType):
         return
-    if not defining_module(function).startswith("torchvision.transforms"):
+    if not defining_module(function).startswith(("torchvision.transforms", "timm.data")):
         return
     names, spaces = function.__code__.co_names, [function.__globals__]
     for space in spaces:
@@ -52,19 +61,19 @@ def _guard_calls(function: object, guards: Guards, seen: set[tuple[int, str]]) -
                 seen.add((id(space), name))
                 if _is_patch(guards.item(space, name)):
                     raise Declined(f"calls {name}, which has been patched")
-                _guard_calls(value, guards, seen)
+                guard_calls(value, guards, seen)
 
 
-def guard_code(step: object, guards: Guards) -> tuple[object, ...]:
+def guard_code(step: object, guards: Guards, *others: str) -> tuple[object, ...]:
     """Returns the step's methods, or raises `Declined` if a call would run anybody else's code."""
     kind, methods = guards.attribute(step, "__class__"), []
     seen: set[tuple[int, str]] = set()
-    for name in _METHODS:
+    for name in *_METHODS, *others:
         if hasattr(kind, name):
             methods.append(method := guards.attribute(kind, name))
             if guards.item(vars(step), name) is not None or _is_patch(method):
                 raise Declined(f"has its {name} patched")
-            _guard_calls(method, guards, seen)
+            guard_calls(method, guards, seen)
     if isinstance(step, torch.nn.Module):
         own = [guards.item(vars(step), name) for name in transforms.CALL_ATTRIBUTES]
         for hooks in *own, *transforms.GLOBAL_HOOKS:
@@ -77,8 +86,18 @@ def guard_code(step: object, guards: Guards) -> tuple[object, ...]:
 
 def guard_geometry(guards: Guards) -> None:
     """Raises `Declined` if a function that moves pixels or draws numbers has been patched."""
-    for owner, name in *_PILLOWS, (torch, "rand"), (torch, "randint"):
+    for owner, name in *_MOVING, (torch, "rand"), (torch, "randint"):
         if _is_patch(guards.attribute(owner, name)):
+            raise Declined(f"may call {name}, which has been patched")
+
+
+def guard_pillow(guards: Guards) -> None:
+    """Raises `Declined` if anything of Pillow's that a kernel stands for has been patched."""
+    for owner, name in *_MOVING, *_COMPUTING:
+        if _is_patch(guards.attribute(owner, name)):
+            raise Declined(f"may call {name}, which has been patched")
+    for name in _ENHANCERS:
+        if guards.attribute(ImageEnhance, name).__module__ != ImageEnhance.__name__:
             raise Declined(f"may call {name}, which has been patched")
 
 
