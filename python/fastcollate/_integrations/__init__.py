@@ -16,7 +16,10 @@ from .._guards import Guards
 from .._images import steps
 from .._readers.protocol import Reader
 
-_LIBRARIES = "datasets", "monai", "tensordict", "torch_geometric", "torchvision", "transformers"
+_LIBRARIES = (
+    *("datasets", "monai", "tensordict", "timm"),
+    *("torch_geometric", "torchvision", "transformers"),
+)
 
 
 def _answers(hook: str, subject: object, *arguments: object) -> Iterator[Any]:
@@ -58,7 +61,7 @@ def copying_methods(dataset: object) -> Collection[str]:
     return next(_answers("copying_methods", dataset), ())
 
 
-def _describe_step(step: object, guards: Guards) -> steps.KnownStep | list[steps.Step] | None:
+def _describe_step(step: object, guards: Guards) -> steps.KnownStep | steps.Container | None:
     return next(_answers("describe_step", step, guards), None)
 
 
