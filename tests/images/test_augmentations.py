@@ -334,6 +334,13 @@ def test_edited_settings_count(folder):
         assert_loads_alike(dataset, fast)
 
 
+@pytest.mark.parametrize("shape", [(3, 16, 16), (3, 16, 1), (3, 1, 1)])
+@VERSIONS
+def test_mean_for_each_pixel(version, shape):
+    mean = torch.linspace(0, 1, int(np.prod(shape))).view(shape)
+    check(version.Compose([v1.ToTensor(), version.Normalize(mean, STD)]), picture(16, 16))
+
+
 def test_pillow_with_other_arithmetic_loses_only_that_operation(folder, monkeypatch):
     from fastcollate._integrations.torchvision.functions import WAYS
 

@@ -48,11 +48,15 @@ class Table:
         ramp = copy.deepcopy(self._ramp)
         try:
             ramp = step(ramp)
+            # A mean for each pixel may happen to fit the ramp, but it cannot fit this too.
+            pixel = step(self.kind.wrap(pixels_of(self._ramp)[:, :1, :1].clone()))
         except Exception as error:  # The step will raise it again, for the real image.
             raise Declined(f"raises {type(error).__name__} for this kind of image") from None
         found = inspect(ramp)
         if found is None or (found[0].channels, found[1]) != (self.kind.channels, (16, 16)):
             raise Declined("does not give a grey or colour image for this input")
+        if inspect(pixel) != (found[0], (1, 1)):
+            raise Declined("treats each position in its own way")
         if found[0].dtype.is_complex:
             raise Declined("gives complex numbers")
         return Table(ramp, found[0], self.entries is not None)
