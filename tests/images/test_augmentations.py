@@ -341,6 +341,12 @@ def test_mean_for_each_pixel(version, shape):
     check(version.Compose([v1.ToTensor(), version.Normalize(mean, STD)]), picture(16, 16))
 
 
+@VERSIONS
+def test_none_among_the_steps_raises(version):
+    check(version.Compose([None, version.PILToTensor()]), picture(9, 9))
+    check(version.RandomApply([None]), picture(9, 9))
+
+
 def test_pillow_with_other_arithmetic_loses_only_that_operation(folder, monkeypatch):
     from fastcollate._integrations.torchvision.functions import WAYS
 

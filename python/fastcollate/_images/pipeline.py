@@ -29,9 +29,12 @@ def unusual_settings() -> str:
 def _describe(step: Step, guards: Guards) -> KnownStep | Container | str:
     try:
         answers = (finder(step, guards) for finder in steps.finders)
-        return next((each for each in answers if each is not None), "is not a step that we know")
+        found = next((each for each in answers if each is not None), "is not a step that we know")
     except Declined as declined:
         return str(declined)
+    if isinstance(found, Container) and not all(map(callable, found.steps)):
+        return "holds something that cannot be called"
+    return found
 
 
 class Pipeline:
