@@ -347,6 +347,14 @@ def test_none_among_the_steps_raises(version):
     check(version.RandomApply([None]), picture(9, 9))
 
 
+def test_blur_under_autocast_has_its_dtype(folder):
+    dataset = folder(v2.Compose([v2.CenterCrop(32), *to_floats(v2), v2.GaussianBlur(3)]))
+    fast = fastcollate.optimize(DataLoader(dataset, 12))
+    assert_loads_alike(dataset, fast)
+    with torch.autocast("cpu"):
+        assert_loads_alike(dataset, fast)
+
+
 def test_pillow_with_other_arithmetic_loses_only_that_operation(folder, monkeypatch):
     from fastcollate._integrations.torchvision.functions import WAYS
 

@@ -23,6 +23,8 @@ def unusual_settings() -> str:
     """Returns why every step has to run as it is just now, or an empty string."""
     if modes.torch_is_watching():
         return modes.WATCHED
+    if torch.is_autocast_enabled("cpu"):  # A blur, for one, then changes the dtype.
+        return "autocast is on for the CPU"
     return "" if torch.get_default_dtype() is torch.float32 else "the default dtype is not float32"
 
 
