@@ -355,6 +355,17 @@ def test_blur_under_autocast_has_its_dtype(folder):
         assert_loads_alike(dataset, fast)
 
 
+@pytest.mark.parametrize("name", ["RandAugment", "TrivialAugmentWide", "AugMix"])
+def test_edited_choice_of_operations_counts(folder, name):
+    step = getattr(v2, name)()
+    dataset = folder(v2.Compose([v2.CenterCrop(32), step, v2.PILToTensor()]))
+    list(fast := fastcollate.optimize(DataLoader(dataset, 12)))
+    step._AUGMENTATION_SPACE = dict(list(step._AUGMENTATION_SPACE.items())[1:])
+    assert_loads_alike(dataset, fast)
+    del step._AUGMENTATION_SPACE["Rotate"]
+    assert_loads_alike(dataset, fast)
+
+
 def test_pillow_with_other_arithmetic_loses_only_that_operation(folder, monkeypatch):
     from fastcollate._integrations.torchvision.functions import WAYS
 

@@ -9,7 +9,7 @@ import torch
 
 from ..._compat import transforms
 from ..._errors import Declined
-from ..._guards import Guards
+from ..._guards import Guards, defining_module
 from ..._images.deferred import defer, recipe_of
 from ..._images.kinds import Pillow, Size
 from ..._images.planner import PlannerStep, tree_of
@@ -65,6 +65,14 @@ class _Space:
 
     def pick_any(self, draws: _Draws, choose_bin: Callable[[], int]) -> _Pick:
         return self.pick(draws, self.names[draws.below(len(self.names))], choose_bin)
+
+
+def guard_space(step: object, guards: Guards) -> None:
+    """Relies on the dicts of operations that a step of v2 has, which users edit to drop some."""
+    for name in transforms.V2_SPACE, transforms.V2_PARTIAL_SPACE:
+        guards.contents(makers := guards.attribute(step, name, {}))
+        if not all(defining_module(make).startswith("torchvision.") for make, _ in makers.values()):
+            raise Declined("has magnitudes from a function of yours")
 
 
 def _follow_policy(step: Any, space: _Space, draws: _Draws) -> list[_Pick]:

@@ -121,6 +121,8 @@ def describe_step(step: Any, guards: Guards) -> KnownStep | Container | None:
         patches.guard_geometry(guards)
     elif name in _SHADOWED:
         patches.guard_pillow(guards)
+    if name in (*augment.CHOOSERS, "AugMix"):
+        augment.guard_space(step, guards)
     has_shadow = name in _SHADOWED or (".v2." in module and name != "AugMix")
     shadow, plan = shadow_of(step, guards) if has_shadow else None, None
     planned: tuple[str, ...] = ()
