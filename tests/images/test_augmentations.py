@@ -366,6 +366,20 @@ def test_edited_choice_of_operations_counts(folder, name):
     assert_loads_alike(dataset, fast)
 
 
+def test_setting_that_is_assigned_during_a_batch_spares_earlier_images(folder):
+    def load(wrap):
+        normalize = v1.Normalize([0.0], [1.0])
+
+        def shift_mean(label):
+            normalize.mean = [normalize.mean[0] + 1]
+            return label
+
+        steps = v1.CenterCrop(32), v1.ToTensor(), v1.GaussianBlur(3), normalize
+        return list(wrap(DataLoader(folder(v1.Compose(steps), shift_mean), 12)))
+
+    assert_same(seeded(load, fastcollate.optimize), seeded(load, iter))
+
+
 def test_pillow_with_other_arithmetic_loses_only_that_operation(folder, monkeypatch):
     from fastcollate._integrations.torchvision.functions import WAYS
 

@@ -9,6 +9,7 @@ recorded in one of two ways:
   Before it is first used, it is compared with the step itself on made-up images.
 """
 
+import copy
 import functools
 import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -75,6 +76,7 @@ list_refusals: list[Callable[[object], bool]] = []
 
 def mapping_recorder(step: Step, table: Table, in_place: bool = False) -> Recorder:
     """Returns the recorder of a step that draws nothing, and maps each value on its own."""
+    step = copy.copy(step)  # The user's code may assign to a setting before a recipe is executed.
     after = table.followed_by(step)
 
     def call(image: object, _: object) -> object:
