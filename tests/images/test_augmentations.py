@@ -380,6 +380,28 @@ def test_setting_that_is_assigned_during_a_batch_spares_earlier_images(folder):
     assert_same(seeded(load, fastcollate.optimize), seeded(load, iter))
 
 
+def _stamp(image):
+    image.putpixel((0, 0), (image.getpixel((0, 0))[0] // 2, 0, 0))
+    return image
+
+
+@pytest.mark.parametrize("name", ["lambda", "erasing", "normalize"])
+def test_image_that_comes_twice_and_is_edited_in_place(name):
+    steps = {
+        "lambda": [v1.RandomApply([_stamp]), v1.ToTensor()],
+        "erasing": [v1.RandomErasing(inplace=True)],
+        "normalize": [v1.RandomApply([v1.Normalize(MEAN, STD, inplace=True)])],
+    }
+    transform = v1.Compose([v1.RandomHorizontalFlip(), *steps[name]])
+
+    def load(collate):
+        image = Image.new("RGB", (20, 20), "white") if name == "lambda" else torch.ones(3, 20, 20)
+        return collate([image] * 16)
+
+    theirs = seeded(load, lambda images: torch.stack(list(map(transform, images))))
+    assert_same(seeded(load, Collate({(): Transform(transform)})), theirs)
+
+
 def test_pillow_with_other_arithmetic_loses_only_that_operation(folder, monkeypatch):
     from fastcollate._integrations.torchvision.functions import WAYS
 

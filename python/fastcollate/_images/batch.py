@@ -166,16 +166,21 @@ class ImageBatch:
         if self._may_plan and len(window) > 1 and self._plan_window(start, window):
             return
         waiting: dict[int, Recipe] = {}
+        exposed = self._exposed_to_edits(start, window)
         for row, value in enumerate(window, start):
             pipeline = self._groups[self._owners[row]].pipeline
             try:
                 if self._obstacle:
                     self._others[row] = pipeline.run_as_it_is(value)
-                elif (recipe := self._record(row, pipeline, value)) and recipe.source is value:
+                elif (
+                    (recipe := self._record(row, pipeline, value))
+                    and recipe.source is value
+                    and row not in exposed
+                ):
                     waiting[row] = recipe
                 elif recipe and recipe.may_be_a_view:
                     self._others[row] = executor.execute(recipe)
-                elif recipe:  # The user's code has made its source, and may yet change that.
+                elif recipe:  # The user's code may yet change its source.
                     self._execute({row: recipe})
                 recipe = None
                 if row in self._others and not (self._is_shown or self._obstacle):
@@ -187,6 +192,25 @@ class ImageBatch:
                 self._after_row(row)
         if waiting:
             self._execute(waiting)
+
+    def _exposed_to_edits(self, start: int, window: list[object]) -> set[int]:
+        """Returns the rows whose image comes again, in a row whose steps may edit it in place."""
+        exposed, last_rows = set[int](), dict[int, int]()
+        for row, source in enumerate(window, start):
+            if type(source) is not Source or not source.is_loaded:
+                continue
+            if isinstance(source.pixels, torch.Tensor):
+                address = source.pixels.data_ptr()
+            elif isinstance(source.pixels, np.ndarray):
+                address = source.pixels.ctypes.data
+            elif self._groups[self._owners[row]].pipeline.is_known:
+                continue  # No step that we know edits a PIL image.
+            else:
+                address = id(source.load())
+            if address in last_rows:
+                exposed.add(last_rows[address])
+            last_rows[address] = row
+        return exposed
 
     def _record(self, row: int, pipeline: Pipeline, value: object) -> Recipe | None:
         """Returns the row's recipe, or keeps its result if that is real already."""
