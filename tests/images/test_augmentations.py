@@ -402,6 +402,12 @@ def test_image_that_comes_twice_and_is_edited_in_place(name):
     assert_same(seeded(load, Collate({(): Transform(transform)})), theirs)
 
 
+@pytest.mark.parametrize("name", ["ToPILImage", "ToPureTensor", "ConvertImageDtype"])
+def test_step_that_passes_a_pil_image_on_returns_that_object(name):
+    image = picture(140, 150)
+    assert Transform(getattr(v2, name)())(image) is image
+
+
 def test_pillow_with_other_arithmetic_loses_only_that_operation(folder, monkeypatch):
     from fastcollate._integrations.torchvision.functions import WAYS
 

@@ -45,13 +45,15 @@ class Table:
 
     def followed_by(self, step: Callable[[object], object]) -> "Table":
         """Returns the table of these steps and one more, or raises `Declined`."""
-        ramp = copy.deepcopy(self._ramp)
+        given = copy.deepcopy(self._ramp)
         try:
-            ramp = step(ramp)
+            ramp = step(given)
             # A mean for each pixel may happen to fit the ramp, but it cannot fit this too.
             pixel = step(self.kind.wrap(pixels_of(self._ramp)[:, :1, :1].clone()))
         except Exception as error:  # The step will raise it again, for the real image.
             raise Declined(f"raises {type(error).__name__} for this kind of image") from None
+        if ramp is given and self.kind.form is Pillow:  # as from v2's steps for tensors
+            return self
         found = inspect(ramp)
         if found is None or (found[0].channels, found[1]) != (self.kind.channels, (16, 16)):
             raise Declined("does not give a grey or colour image for this input")

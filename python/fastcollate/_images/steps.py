@@ -86,7 +86,8 @@ def mapping_recorder(step: Step, table: Table, in_place: bool = False) -> Record
         # Recipes are executed in any order, so none may write to a source, which others may share.
         if in_place and recipe.may_be_a_view:
             raise Declined("may edit the original tensor in place")
-        recipe.add_mapping(after, call)
+        if after is not table:  # Otherwise the step returns the very image.
+            recipe.add_mapping(after, call)
 
     return Recorder(record, table=after)
 
