@@ -137,6 +137,7 @@ def test_pillow_that_rounds_differently_loses_only_its_resize(folder, monkeypatc
     )
     monkeypatch.setattr(Image.Image, "resize", as_built)
     monkeypatch.setattr(resizing._RESIZING, "answers", {})
+    monkeypatch.setattr(resizing, "_checked_sizes", {})
     monkeypatch.setattr(steps._STEPS, "answers", {})
     counted = Counts()
     assert_loads_alike(folder(training()))
