@@ -13,7 +13,7 @@ struct BoxFilter {
   uint32_t outer;  // and that of the next value on either side
 };
 
-// The blur's kernels work in blocks of this many values, and may run on to the end of the last.
+// The blur's kernels may read and write up to this many values beyond the end of a line.
 inline constexpr size_t kBlurBlock = 16;
 
 // Pixels are packed: one byte each for one channel, and four for three. A `factor` is within 512 of
@@ -45,12 +45,13 @@ struct ColourKernels {
 
   // Filters `count` values along a line. `src` starts radius + 1 pixels before the first, and goes
   // on as far after the last. `scratch` is as long as `src` is.
-  void (*blur_across)(uint16_t* dst, const uint16_t* src, size_t count, int channels,
-                      const BoxFilter&, uint16_t* scratch);
+  void (*blur_across)(uint16_t* dst, const uint16_t* src, size_t count, int channels, BoxFilter,
+                      uint16_t* scratch);
 
-  // Moves the box down by one line, updating its `sums`, and filters. `next` follows `entering`.
+  // Moves the box down by one line, updating its `sums` unless its radius is 0, and filters. `next`
+  // follows `entering`.
   void (*blur_down)(uint16_t* dst, uint16_t* sums, const uint16_t* leaving,
-                    const uint16_t* entering, const uint16_t* next, size_t count, const BoxFilter&);
+                    const uint16_t* entering, const uint16_t* next, size_t count, BoxFilter);
 };
 
 // Returns the level that lies `factor` of the way from `from` to `to`, as Pillow's blend does.
