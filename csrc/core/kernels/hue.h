@@ -184,12 +184,25 @@ inline Channels to_rgb(const Hsv& hsv) {
           by_third(least, ahead, behind)};
 }
 
+// Takes blocks of 32 pixels. Each direction has a loop of its own, since the processor overlaps the
+// divisions of neighbouring blocks only if a loop is short.
+void shift_blocks(uint8_t* pixels, size_t blocks, uint8_t shift) {
+  constexpr size_t kAtOnce = 16;
+  Hsv hsv[kAtOnce];
+  for (size_t first = 0; first < blocks; first += kAtOnce) {
+    const size_t count = blocks - first < kAtOnce ? blocks - first : kAtOnce;
+    for (size_t i = 0; i < count; ++i) {
+      hsv[i] = to_hsv(load_channels(pixels + 128 * (first + i)));
+      hsv[i].hue = _mm256_add_epi8(hsv[i].hue, each_byte(shift));
+    }
+    for (size_t i = 0; i < count; ++i) store_channels(pixels + 128 * (first + i), to_rgb(hsv[i]));
+  }
+}
+
 void shift_hue(uint8_t* pixels, size_t count, uint8_t shift) {
-  edit_blocks<128>(pixels, 4 * count, [shift](uint8_t* block) {
-    Hsv hsv = to_hsv(load_channels(block));
-    hsv.hue = _mm256_add_epi8(hsv.hue, each_byte(shift));
-    store_channels(block, to_rgb(hsv));
-  });
+  shift_blocks(pixels, count / 32, shift);
+  edit_blocks<128>(pixels + count / 32 * 128, count % 32 * 4,
+                   [shift](uint8_t* block) { shift_blocks(block, 1, shift); });
 }
 #else
 constexpr size_t kHueBlock = 64;
