@@ -45,6 +45,20 @@ void copy_pixels(const View& view, const Destination& to) {
   }
 }
 
+// Writes a packed image as it is, one plane after the other.
+void copy_planes(const View& view, const Destination& to) {
+  const int64_t plane = view.size.height * view.size.width;
+  auto* dst = reinterpret_cast<uint8_t*>(to.data);
+  for_each_run(view, [&](const uint8_t* pixels, size_t count) {
+    if (view.channels == 1) {
+      std::memcpy(dst, pixels, count);
+    } else {
+      active_kernels().split_pixels(dst, dst + plane, dst + 2 * plane, pixels, count);
+    }
+    dst += count;
+  });
+}
+
 void write(const View& view, const Destination& to) {
   const Kernels& kernels = active_kernels();
   const auto height = static_cast<size_t>(view.size.height),
@@ -91,6 +105,8 @@ void render(const Source& source, const Recipe& recipe, const Destination& desti
   expect(view.channels == destination.channels, "the destination has other channels");
   if (destination.keeps_values && destination.pixel_items > 1) {
     copy_pixels(packed(std::move(view)), destination);
+  } else if (destination.keeps_values) {
+    copy_planes(packed(std::move(view)), destination);
   } else if (view.pending) {
     write_with_pending(view, destination);
   } else {

@@ -13,8 +13,8 @@ namespace {
 
 constexpr Kernels build_kernels(const char* name, decltype(Kernels::stream) stream_bytes,
                                 decltype(Kernels::fence) fence_stores) {
-  return {name,  stream_bytes, fence_stores, pack,    swap,           convert,
-          weigh, transpose,    pack_pixels,  look_up, kColourKernels, kWarpKernels};
+  return {name,      stream_bytes, fence_stores, pack,    swap,           convert,     weigh,
+          transpose, pack_pixels,  split_pixels, look_up, kColourKernels, kWarpKernels};
 }
 
 }  // namespace

@@ -87,6 +87,10 @@ struct Kernels {
   void (*pack_pixels)(uint8_t* dst, const uint8_t* src, ptrdiff_t pixel_stride,
                       ptrdiff_t channel_stride, size_t pixels, int channels);
 
+  // Copies each channel of adjacent four-byte pixels to a plane of its own.
+  void (*split_pixels)(uint8_t* red, uint8_t* green, uint8_t* blue, const uint8_t* pixels,
+                       size_t count);
+
   // Writes the table's entry for each of the tile's bytes, in row-major order, `step` items apart.
   void (*look_up)(char* dst, size_t step, const Tile& tile, const char* table, size_t item);
 

@@ -2,45 +2,92 @@
 // everything has internal linkage.
 #pragma once
 
-#include "core/kernels/intrinsics.h"
-#include "core/kernels/pack.h"
+#include "core/kernels/channels.h"
 
 namespace fastcollate {
 namespace {
 
+#ifdef __AVX2__
+// Packs eight pixels from the 16 bytes at either end of them, so that nothing beyond is read.
+template <ptrdiff_t Stride>
+void pack_eight(uint8_t* dst, const uint8_t* src) {
+  // The offsets from `src` of the bytes that hold the first four pixels, and the last four.
+  constexpr ptrdiff_t kFirst = Stride > 0 ? 0 : 3 - 16,
+                      kLast = 7 * Stride + (Stride > 0 ? 3 - 16 : 0);
+  const auto from = [](int pixel) {
+    return static_cast<int>(pixel * Stride - (pixel < 4 ? kFirst : kLast)) * 0x010101 + 0x020100;
+  };
+  const __m256i bytes = _mm256_blend_epi32(load_twice(src + kFirst), load_twice(src + kLast), 0xf0);
+  store_vector(
+      dst, _mm256_shuffle_epi8(bytes, _mm256_setr_epi32(from(0), from(1), from(2), from(3), from(4),
+                                                        from(5), from(6), from(7))));
+}
+#endif
+
+// For pixels whose three channels are adjacent.
+template <ptrdiff_t Stride>
+void pack_interleaved(uint8_t* __restrict dst, const uint8_t* __restrict src, ptrdiff_t count) {
+  ptrdiff_t i = 0;
+#ifdef __AVX2__
+  if (count >= 8) {
+    for (; i + 8 < count; i += 8) pack_eight<Stride>(dst + 4 * i, src + Stride * i);
+    return pack_eight<Stride>(dst + 4 * (count - 8), src + Stride * (count - 8));
+  }
+#elif defined(FASTCOLLATE_NEON)
+  for (; Stride == 3 && i + 16 <= count; i += 16) {
+    const uint8x16x3_t rgb = vld3q_u8(src + 3 * i);
+    const uint8x16x4_t padded = {{rgb.val[0], rgb.val[1], rgb.val[2], vdupq_n_u8(0)}};
+    vst4q_u8(dst + 4 * i, padded);
+  }
+#endif
+  // Each pixel is moved as a word, but for the last in memory, which may have no byte after it.
+  const ptrdiff_t last = Stride > 0 ? count - 1 : 0;
+  for (i += Stride < 0; i < count - (Stride > 0); ++i)
+    std::memcpy(dst + 4 * i, src + Stride * i, 4);
+  std::memcpy(dst + 4 * last, src + Stride * last, 3);
+}
+
 void pack_pixels(uint8_t* __restrict dst, const uint8_t* __restrict src, ptrdiff_t pixel_stride,
                  ptrdiff_t channel_stride, size_t pixels, int channels) {
   const auto count = static_cast<ptrdiff_t>(pixels);
-  const auto move = [&](auto between_pixels, auto between_channels) {
+  if (channels == 3 && channel_stride == 1) {
+    if (pixel_stride == 3) return pack_interleaved<3>(dst, src, count);
+    if (pixel_stride == 4) return pack_interleaved<4>(dst, src, count);
+    if (pixel_stride == -3) return pack_interleaved<-3>(dst, src, count);
+    if (pixel_stride == -4) return pack_interleaved<-4>(dst, src, count);
+  }
+  const auto move = [&](auto between_pixels) {
+    if (channels == 1) {
+      for (ptrdiff_t i = 0; i < count; ++i) dst[i] = src[i * between_pixels];
+      return;
+    }
     for (ptrdiff_t i = 0; i < count; ++i) {
       for (ptrdiff_t c = 0; c < 3; ++c)
-        dst[4 * i + c] = src[i * between_pixels + c * between_channels];
+        dst[4 * i + c] = src[i * between_pixels + c * channel_stride];
       dst[4 * i + 3] = 0;
     }
   };
-  if (channels == 1) {
-    for (ptrdiff_t i = 0; i < count; ++i) dst[i] = src[i * pixel_stride];
-  } else if (pixel_stride == 3 && channel_stride == 1) {
-    ptrdiff_t i = 0;  // these loads take in some of the pixels that follow
+  if (pixel_stride == 1) return move(Fixed<1>{});
+  if (pixel_stride == -1) return move(Fixed<-1>{});
+  move(pixel_stride);
+}
+
+void split_pixels(uint8_t* __restrict red, uint8_t* __restrict green, uint8_t* __restrict blue,
+                  const uint8_t* __restrict pixels, size_t count) {
+  size_t i = 0;
 #ifdef __AVX2__
-    const __m128i spread = _mm_setr_epi8(0, 1, 2, 0, 3, 4, 5, 0, 6, 7, 8, 0, 9, 10, 11, 0);
-    for (__m128i four; i + 6 <= count; i += 4) {
-      std::memcpy(&four, src + 3 * i, sizeof four);
-      _mm_storeu_si128(reinterpret_cast<__m128i*>(dst + 4 * i), _mm_shuffle_epi8(four, spread));
-    }
-#elif defined(FASTCOLLATE_NEON)
-    for (; i + 16 <= count; i += 16) {
-      const uint8x16x3_t rgb = vld3q_u8(src + 3 * i);
-      const uint8x16x4_t padded = {{rgb.val[0], rgb.val[1], rgb.val[2], vdupq_n_u8(0)}};
-      vst4q_u8(dst + 4 * i, padded);
-    }
+  const __m256i in_order = _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7);
+  for (; i + 32 <= count; i += 32) {
+    const Channels channels = load_channels(pixels + 4 * i);
+    store_vector(red + i, _mm256_permutevar8x32_epi32(channels.red, in_order));
+    store_vector(green + i, _mm256_permutevar8x32_epi32(channels.green, in_order));
+    store_vector(blue + i, _mm256_permutevar8x32_epi32(channels.blue, in_order));
+  }
 #endif
-    for (; i + 1 < count; ++i) std::memcpy(dst + 4 * i, src + 3 * i, 4);
-    std::memcpy(dst + 4 * (count - 1), src + 3 * (count - 1), 3);
-  } else if (pixel_stride == 1) {
-    move(Fixed<1>{}, channel_stride);
-  } else {
-    move(pixel_stride, channel_stride);
+  for (; i < count; ++i) {
+    red[i] = pixels[4 * i];
+    green[i] = pixels[4 * i + 1];
+    blue[i] = pixels[4 * i + 2];
   }
 }
 
@@ -49,15 +96,21 @@ void look_up_as(char* __restrict dst, size_t step, const Tile& tile, const char*
   constexpr ptrdiff_t size = sizeof(T);
   const ptrdiff_t rows = tile.rows, cols = tile.cols, row_stride = tile.row_stride;
   const auto* __restrict src = reinterpret_cast<const uint8_t*>(tile.data);
-  const auto move = [&](auto from, auto to) {
-    for (ptrdiff_t r = 0; r < rows; ++r) {
-      for (ptrdiff_t c = 0; c < cols; ++c) {
-        store(dst + (r * cols + c) * to * size,
-              load<T>(table + src[r * row_stride + c * from] * size));
-      }
-    }
+  const ptrdiff_t col_stride = tile.col_stride, to = static_cast<ptrdiff_t>(step) * size;
+  const auto entry = [&](ptrdiff_t r, ptrdiff_t c) {
+    return load<T>(table + src[r * row_stride + c * col_stride] * size);
   };
-  move(tile.col_stride, static_cast<ptrdiff_t>(step));
+  // Scalar loads are faster than AVX2's gathers, and four adjacent results can share a store.
+  const ptrdiff_t grouped = step == 1 ? cols / 4 * 4 : 0;
+  for (ptrdiff_t r = 0; r < rows; ++r) {
+    for (ptrdiff_t c = 0; c < grouped; c += 4) {
+      const T four[4] = {entry(r, c), entry(r, c + 1), entry(r, c + 2), entry(r, c + 3)};
+      std::memcpy(dst + (r * cols + c) * size, four, sizeof four);
+    }
+  }
+  for (ptrdiff_t r = 0; r < rows; ++r) {
+    for (ptrdiff_t c = grouped; c < cols; ++c) store(dst + (r * cols + c) * to, entry(r, c));
+  }
 }
 
 #ifdef __AVX512BW__
