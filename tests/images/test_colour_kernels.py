@@ -21,9 +21,7 @@ SIZES = [(1, 1), (1, 40), (40, 1), (2, 5), (3, 3), (9, 10), (23, 33), (37, 131)]
 
 # Such a Pillow rounds some blends differently, and is then left to do them itself.
 pytestmark = pytest.mark.skipif(
-    Image.blend(Image.new("L", (1, 1), 10), Image.new("L", (1, 1), 0), 0.1).getpixel((0, 0)) != 9
-    or Image.blend(Image.new("L", (1, 1), 100), Image.new("L", (1, 1), 0), 0.6).getpixel((0, 0))
-    != int(np.float32(100) + np.float32(0.6) * np.float32(-100)),
+    Image.blend(Image.new("L", (1, 1), 5), Image.new("L", (1, 1), 0), 0.6).getpixel((0, 0)) != 2,
     reason="Pillow was built with fused multiply-adds",
 )
 
