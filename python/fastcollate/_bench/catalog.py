@@ -7,6 +7,7 @@ import torch
 
 from .. import _core
 from . import (
+    augmentations,
     datasets,
     epochs,
     images,
@@ -30,6 +31,7 @@ def all_workloads() -> list[Workload]:
         jobs,
         library_jobs,
         images,
+        augmentations,
         operations,
         training,
         stacking,

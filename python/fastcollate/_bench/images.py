@@ -26,8 +26,8 @@ NEEDS = "torchvision", "skimage"
 _STOCK, _NO_WORKERS = "torch, 2 workers", "fastcollate, no workers"
 _MEAN, _STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _PHOTOS = "astronaut", "chelsea", "coffee", "immunohistochemistry", "rocket"
-_Job = tuple[Any, int]  # a dataset and its batch size
-_Contender = Callable[[_Job], Trial]
+Job = tuple[Any, int]  # a dataset and its batch size
+_Contender = Callable[[Job], Trial]
 _FILES, _REPEATS = 256, 3
 _SIZES = (500, 375), (375, 500), (500, 333), (640, 480), (320, 240), (800, 600)
 
@@ -58,7 +58,7 @@ def _transform(version: str, name: str) -> Any:
     return steps.Compose([steps.ToImage(), *geometry, *floats])
 
 
-def _folder(version: str, name: str, batch_size: int) -> _Job:
+def folder(version: str, name: str, batch_size: int) -> Job:
     directory, mixed = tempfile.TemporaryDirectory(), name == "validation"
     (root := Path(directory.name, "photos")).mkdir()
     for number, photo in enumerate(_photos(_FILES, _SIZES if mixed else _SIZES[:1])):
@@ -74,7 +74,7 @@ def _folder(version: str, name: str, batch_size: int) -> _Job:
     return dataset, batch_size
 
 
-def cifar(batch_size: int) -> _Job:
+def cifar(batch_size: int) -> Job:
     dataset = object.__new__(import_module("torchvision.datasets").CIFAR10)  # with no download
     planes = np.stack(_photos(512, ((32, 32),))).transpose(0, 3, 1, 2)
     dataset.data = np.ascontiguousarray(np.tile(planes, (24, 1, 1, 1))).transpose(0, 2, 3, 1)
@@ -94,20 +94,21 @@ def _nothing(image: object) -> object:
     return image
 
 
-def _with_step(position: int, step: object, contender: _Contender, job: _Job) -> Trial:
+def _with_step(position: int, step: object, contender: _Contender, job: Job) -> Trial:
     job[0].transform.transforms.insert(position, step)
     return contender(job)
 
 
-def _camera_files(batch_size: int) -> _Job:
+def _camera_files(batch_size: int) -> Job:
     """Makes files of about 8 MB, from a 12-megapixel photograph with a sensor's noise."""
     directory = tempfile.TemporaryDirectory()
     (root := Path(directory.name, "photos")).mkdir()
     pixels = np.array(_photos(1, ((4000, 3000),))[0])
     pixels ^= np.random.default_rng(0).integers(0, 24, pixels.shape, np.uint8)
     import_module("PIL.Image").fromarray(pixels).save(root / "0.jpg", quality=97)
-    folder = import_module("torchvision.datasets").ImageFolder
-    dataset = folder(directory.name, _transform("v1", "train"))
+    dataset = import_module("torchvision.datasets").ImageFolder(
+        directory.name, _transform("v1", "train")
+    )
     dataset.samples *= batch_size
     dataset.directory = directory
     return dataset, batch_size
@@ -138,16 +139,20 @@ def _single_image_workload(name: str, size: tuple[int, int]) -> Workload:
     )
 
 
-def _hand_over_workloads(train: Callable[[int], _Job]) -> list[Workload]:
+def _hand_over_workloads(train: Callable[[int], Job]) -> list[Workload]:
     """Returns the jobs with a step that we do not know."""
     ours, without = partial(_ours, 2), "fastcollate, without the step"
-    base = _workload("cifar-cutout", "image-cifar and then a cutout of the user's own", cifar, 4)
+    base = image_workload(
+        "cifar-cutout", "image-cifar and then a cutout of the user's own", cifar, 4
+    )
     contenders = {
         name: partial(_with_step, 4, _cutout, way) for name, way in base.contenders.items()
     }
     return [dataclasses.replace(base, contenders=contenders)] + [
         dataclasses.replace(
-            _workload(f"unknown-{at}", f"image-train with an idle step at position {at}", train, 1),
+            image_workload(
+                f"unknown-{at}", f"image-train with an idle step at position {at}", train, 1
+            ),
             contenders={OURS: partial(_with_step, at, _nothing, ours), without: ours},
             goals=(Goal(0.8, (without,)),),
         )
@@ -155,7 +160,7 @@ def _hand_over_workloads(train: Callable[[int], _Job]) -> list[Workload]:
     ]
 
 
-def _in_this_process(wrap: Callable[[Any], Trial], job: _Job) -> Trial:
+def _in_this_process(wrap: Callable[[Any], Trial], job: Job) -> Trial:
     return wrap(shuffled(*job, workers=0))
 
 
@@ -176,15 +181,15 @@ class _Frames(Dataset[Any]):
         return self.transform(self.frames[index]), index
 
 
-def _frames(batch_size: int) -> _Job:
+def _frames(batch_size: int) -> Job:
     return _Frames(), batch_size
 
 
-def _stock(job: _Job) -> Trial:
+def _stock(job: Job) -> Trial:
     return as_it_is(shuffled(*job, workers=2))
 
 
-def _ours(workers: int, job: _Job) -> Trial:
+def _ours(workers: int, job: Job) -> Trial:
     dataset, size = job
     if not isinstance(dataset, _Frames):
         return optimized(shuffled(dataset, size, workers))
@@ -193,13 +198,13 @@ def _ours(workers: int, job: _Job) -> Trial:
     return optimized(shuffled(arrays, size, workers, collate_fn=collate))
 
 
-def _with_pillow(workers: int, job: _Job) -> Trial:
+def _with_pillow(workers: int, job: Job) -> Trial:
     """As in a build without libjpeg-turbo."""
     sources._DECODING.answers[None] = False
     return _ours(workers, job)
 
 
-def _decoding(job: _Job) -> Trial:
+def _decoding(job: Job) -> Trial:
     """The same crops, thinned out to 32 x 32 bytes."""
     steps = import_module("torchvision.transforms")
     nearest = steps.InterpolationMode.NEAREST
@@ -209,7 +214,7 @@ def _decoding(job: _Job) -> Trial:
     return _ours(2, job)
 
 
-def _turboloader(job: _Job) -> Trial:
+def _turboloader(job: Job) -> Trial:
     (dataset, size), turbo = job, import_module("turboloader")
     path = Path(dataset.directory.name, "photos.tar")
     with tarfile.open(path, "w", format=tarfile.USTAR_FORMAT) as archive:
@@ -220,7 +225,7 @@ def _turboloader(job: _Job) -> Trial:
     return epoch(loader, len(dataset) // size, has_workers=True)
 
 
-def _spdl(job: _Job) -> Trial:
+def _spdl(job: Job) -> Trial:
     """FFmpeg decodes, crops, scales and flips. Torch normalises the batch."""
     (dataset, size), io = job, import_module("spdl.io")
     crop, blank = dataset.transform.transforms[0], torch.empty(3, 375, 500)
@@ -250,15 +255,15 @@ def _has_ffmpeg() -> bool:
     return ctypes.util.find_library("avcodec") is not None
 
 
-def _workload(
+def image_workload(
     name: str,
     text: str,
-    data: Callable[[int], _Job],
+    data: Callable[[int], Job],
     ratio: float,
-    ours: Callable[[int, _Job], Trial] = _ours,
+    ours: Callable[[int, Job], Trial] = _ours,
     **others: _Contender,
 ) -> Workload:
-    size, side = (512, 32) if data is cifar else (64, 224)
+    size, side = (512, 32) if name.startswith("cifar") else (64, 224)
     contenders: dict[str, _Contender] = {
         OURS: partial(ours, 2),
         _NO_WORKERS: partial(ours, 0),
@@ -288,25 +293,27 @@ def workloads() -> list[Workload]:
     ways = {"turboloader": ("TurboLoader", _turboloader), "spdl": ("SPDL", _spdl)}
     others = dict(way for package, way in ways.items() if package not in dict(left_out))
     others["decoding the crops (the limit)"] = _decoding
-    train, v2 = (partial(_folder, version, "train") for version in ("v1", "v2"))
+    train, v2 = (partial(folder, version, "train") for version in ("v1", "v2"))
     job = "JPEGs of 500 x 375: random resized crop to 224, flip, normalise"
     with_turbo = [
         dataclasses.replace(
-            _workload("train", job, train, 3.5, _ours, **others), left_out=left_out
+            image_workload("train", job, train, 3.5, _ours, **others), left_out=left_out
         ),
-        _workload("train-v2", "the same with v2 transforms on tensors", v2, 3.5),
+        image_workload("train-v2", "the same with v2 transforms on tensors", v2, 3.5),
     ]
     return [
         *(dataclasses.replace(each, needs=(*NEEDS, JPEG_DECODER)) for each in with_turbo),
-        _workload("train-pillow", f"{job}, decoded by Pillow", train, 2.2, _with_pillow),
-        _workload(
+        image_workload("train-pillow", f"{job}, decoded by Pillow", train, 2.2, _with_pillow),
+        image_workload(
             "validation",
             "resize to 256, centre crop; six sizes, and one in five grey, progressive, PNG or WebP",
-            partial(_folder, "v1", "validation"),
+            partial(folder, "v1", "validation"),
             2,
         ),
-        _workload("memmap", "the training transform on decoded frames in a memmap", _frames, 6),
-        _workload("cifar", "CIFAR: padded random crop, flip, normalise", cifar, 12),
+        image_workload(
+            "memmap", "the training transform on decoded frames in a memmap", _frames, 6
+        ),
+        image_workload("cifar", "CIFAR: padded random crop, flip, normalise", cifar, 12),
         *_hand_over_workloads(train),
         _single_image_workload("cifar", (32, 32)),
         _single_image_workload("train", (500, 375)),
