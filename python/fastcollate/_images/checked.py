@@ -58,20 +58,31 @@ class CheckedKernel:
         self._probes = tuple(probes)
         self._keeps_info = functools.lru_cache(64)(self._find_whether_it_keeps_info)
         self._call = lambda image, operation: function(image, *operation.given)
-        self.check = FirstUseCheck("this operation", self._agrees, subclasses=True)
+        self.check = FirstUseCheck("this operation", self._compare, subclasses=True)
         self._acceptance = FirstUseCheck("this operation", self._accepts, subclasses=True)
 
-    def record(self, recipe: Recipe, *given: object, settings: tuple[Hashable, ...] = ()) -> Recipe:
+    def agrees(self, kind: Kind, settings: tuple[Hashable, ...]) -> bool:
+        """Returns whether the kernel has given the library's pixels for the probes."""
+        return self.check.passes((kind, settings), kind, settings)
+
+    def record(
+        self,
+        recipe: Recipe,
+        *given: object,
+        settings: tuple[Hashable, ...] = (),
+        is_doubted: bool = False,
+    ) -> Recipe:
         """Extends a recipe of bytes and returns it. It declines if the library must run now.
 
-        `settings` follow the arguments, and the probes' too. Each new one is checked.
+        `settings` follow the arguments, and the probes' too. Each new one is checked. With
+        `is_doubted`, the library does the work whatever the check says.
         """
         kind, given = recipe.table.kind, (*given, *settings)
         kernel, arguments, size, channels = self._translate(recipe, *given)
         size, cause = size or recipe.size, ""
         if refusal := _core.refusal_of((kernel, size, arguments), recipe.size):
             raise Declined(refusal)  # The library may raise too.
-        if not self.check.passes((kind, settings), kind, settings):
+        if is_doubted or not self.agrees(kind, settings):
             if not self._acceptance.passes((kind, settings), kind, settings):
                 raise Declined("refuses this kind of image, or these settings")
             cause = f"the installed library computes {kernel} differently"
@@ -89,7 +100,7 @@ class CheckedKernel:
         by_library(self._function, kind.noise(PROBE_SIZE), *self._probes[0], *settings)
         return True
 
-    def _agrees(self, kind: Kind, settings: Given) -> bool:
+    def _compare(self, kind: Kind, settings: Given) -> bool:
         for pixels in _probe_pixels(kind.channels):
             source = source_of(kind.wrap(pixels))
             assert source is not None

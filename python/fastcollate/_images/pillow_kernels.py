@@ -105,6 +105,8 @@ _WARP = CheckedKernel(
     _translate_warp,
     [
         ((90, 61), (0.91, 0.37, -9.3, -0.41, 0.87, 21.7, 0.0013, -0.0021), (1, 2, 3)),
+        ((83, 67), (0.9, 0.3, -2.1, -0.3, 0.9, 4.7, 0.0, 0.0), (0, 0, 0)),
+        ((83, 67), (0.7, 0.1, 0.1, 0.3, 0.9, 0.2, 0.0, 0.0), (0, 0, 0)),
         ((83, 67), (1.0, 0.3, 0.0, 0.0, 1.0, 0.0, 0.0, 0.0), (200, 100, 0)),
         ((83, 67), (1.0, 0.0, -7.7, 0.0, 1.0, 0.0, 0.0, 0.0), (0, 0, 0)),
         ((71, 79), (0.7, 0.0, 3.3, 0.0, 1.1, -4.5, 0.0, 0.0), (0, 0, 0)),
@@ -129,4 +131,7 @@ def record_warp(
     if not (is_colour and all(type(each) is int and 0 <= each < 256 for each in fill)):
         raise Declined("warps with an unusual fill")
     given = size, tuple(map(finite, data)), fill * (3 // channels)
-    return _WARP.record(recipe, *given, settings=(method, resample))
+    # A build with fused multiply-adds seldom shows that with the bicubic filter.
+    bilinear = (method, Image.Resampling.BILINEAR)
+    doubts = resample == Image.Resampling.BICUBIC and not _WARP.agrees(recipe.table.kind, bilinear)
+    return _WARP.record(recipe, *given, settings=(method, resample), is_doubted=doubts)

@@ -25,6 +25,7 @@ def _probes(size: Size) -> list[tuple[Size, Size]]:
     return [
         ((151, 47), (59, 43)),
         ((37, 53), (89, 71)),
+        ((2, 2), (88, 41)),  # Builds of torch differ here in nearest-exact.
         ((height * 23 // 10 + 1, 83), (height, 67)),
         ((67, width * 137 // 100 + 1), (89, width)),
         ((height * 61 // 100 + 1, width * 83 // 100 + 1), (height, width)),
