@@ -11,7 +11,7 @@ from .kinds import CHANNELS, Size
 from .recipe import Recipe
 
 # Products with these often land next to an integer, where a fused multiply-add would show.
-FACTORS = [(0.3,), (0.7,), (1.1,), (1.9,)]
+FACTORS = [(0.3,), (0.6,), (0.7,), (1.1,), (1.9,)]
 _WARP_FILTERS = {
     Image.Resampling.NEAREST: "nearest",
     Image.Resampling.BILINEAR: "bilinear",
