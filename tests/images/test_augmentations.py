@@ -457,3 +457,15 @@ def test_explaining_draws_nothing(folder):
     loader = DataLoader(folder(v1.Compose([v1.AugMix(), v2.ColorJitter(1), transform])), 2)
     explained = seeded(lambda: fastcollate.optimize(loader, explain=True))
     assert torch.equal(explained[1], seeded(collections.Counter)[1])
+
+
+def test_overlapping_views_are_edited_in_place_in_sample_order():
+    erasing = v1.RandomApply([v1.RandomErasing(1, inplace=True)])
+    transform = v1.Compose([erasing, v1.ConvertImageDtype(torch.float32)])
+
+    def views():
+        strip = torch.from_numpy(noise(40, 90)).permute(2, 0, 1)
+        return [strip[..., left : left + 40] for left in range(0, 50, 5)]
+
+    theirs = seeded(lambda: torch.stack(list(map(transform, views()))))
+    assert_same(seeded(Collate(default=Transform(transform)), views()), theirs)

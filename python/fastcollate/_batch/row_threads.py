@@ -1,5 +1,6 @@
 """The threads that load the rows of one batch."""
 
+import collections
 import contextlib
 import os
 import threading
@@ -95,3 +96,71 @@ class RowThreadPool:
                 raise job.failures[min(job.failures)]
         finally:
             job.failures.clear()  # or the traceback and the job would hold each other
+
+
+class TaskQueue:
+    """Tasks that a pool's helpers begin while the caller is still adding more.
+
+    As a context manager, it leaves no task running.
+    """
+
+    def __init__(self, pool: RowThreadPool) -> None:
+        self._pool, self._state = pool, TorchState()
+        self._helpers = 0 if modes.torch_is_watching() else pool.threads - 1
+        self._changed = threading.Condition()  # guards the four below
+        self._tasks: collections.deque[Callable[[], None]] = collections.deque()
+        self._called = 0  # helpers that have been asked to work, and have not left
+        self._busy: set[int] = set()  # the threads that are inside a task
+        self._failures: list[BaseException] = []
+
+    def add(self, task: Callable[[], None]) -> None:
+        with self._changed:
+            self._tasks.append(task)
+            if self._called >= self._helpers:
+                return
+            self._called += 1
+        with contextlib.suppress(RuntimeError):  # no thread to be had: the caller does its share
+            self._pool._executor().submit(self._help)
+
+    def _next_task(self, is_helper: bool) -> Callable[[], None] | None:
+        with self._changed:
+            if self._tasks and not self._failures:
+                self._busy.add(threading.get_ident())
+                return self._tasks.popleft()
+            self._called -= is_helper
+            self._busy.discard(threading.get_ident())
+            self._changed.notify_all()
+            return None
+
+    def _work(self, is_helper: bool) -> None:
+        while (task := self._next_task(is_helper)) is not None:
+            try:
+                task()
+            except BaseException as error:
+                self._failures.append(error)
+            del task  # A helper must not keep the batch alive.
+
+    def _help(self) -> None:
+        with self._state.applied():
+            self._work(is_helper=True)
+
+    def _stop(self) -> None:
+        """Waits for the tasks that have begun, but not for a helper that has yet to begin."""
+        with self._changed:
+            self._tasks.clear()
+            self._busy.discard(threading.get_ident())
+            self._changed.wait_for(lambda: not self._busy)
+
+    def finish(self) -> None:
+        """Works until every task is done. If any fail, raises one's error, and Ctrl-C first."""
+        self._work(is_helper=False)
+        self._stop()
+        if self._failures:
+            raise min(self._failures, key=lambda error: isinstance(error, Exception))
+
+    def __enter__(self) -> "TaskQueue":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stop()
+        self._failures.clear()  # or the traceback and the queue would hold each other

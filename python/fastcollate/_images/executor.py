@@ -14,7 +14,6 @@ import torch
 from numpy.typing import NDArray
 
 from .. import _core
-from .._batch.row_threads import RowThreadPool
 from .._memory import fallbacks
 from . import pillow
 from .kinds import Pillow, Size, pixels_of
@@ -67,16 +66,6 @@ def with_pillows_pixels(source: Source) -> Source:
     if loaded is None or (loaded.kind, loaded.size) != (source.kind, source.size):
         raise OSError("an image file changed while it was being read")
     return loaded
-
-
-def render_all(
-    jobs: Sequence[Job], target: _core.Target, threads: RowThreadPool, batch_bytes: int
-) -> None:
-    """Does the jobs on all threads. Each thread copies Pillow's pixels as it needs them."""
-    if all(job.source.pixels is not None for job in jobs):
-        render(jobs, target, batch_bytes)
-    else:
-        threads.run(len(jobs), lambda index: render([jobs[index]], ONE_THREAD, batch_bytes))
 
 
 def strides_of(channels: int, size: Size, interleaved: bool) -> tuple[int, int, int]:

@@ -45,6 +45,7 @@ class Pipeline:
     Attributes:
         steps: They run in this order. A container that draws is one step, with pipelines inside.
         inside: The pipelines of each such container.
+        may_edit_input: Whether a step may write to the image that it gets.
         has_shadows: Whether a result other than a recipe may hold deferred images.
     """
 
@@ -58,6 +59,7 @@ class Pipeline:
         self._for_several: Step | None = None
         if transform is not None:
             self._add(transform, guards)
+        self.may_edit_input = any(step.may_edit_input for step in self.steps)
         self.has_shadows = any(step.shadow for step in self.steps)
 
     def _add(self, transform: Step, guards: Guards) -> None:
@@ -76,6 +78,7 @@ class Pipeline:
             self.steps.append(step := PipelineStep(transform, name, KnownStep()))
             step.shadow, self.inside[step] = self._for_several, inside
             step.is_known = all(each.is_known for each in inside)
+            step.may_edit_input = any(each.may_edit_input for each in inside)
 
     @property
     def is_known(self) -> bool:

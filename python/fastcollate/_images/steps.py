@@ -57,6 +57,7 @@ class KnownStep(NamedTuple):
     rehearsal: Callable[[], Step] | None = None
     # Returns the planner's steps for an input with that table and size, or raises `Declined`.
     plan: Callable[[Table, Size], list[planner.PlannerStep]] | None = None
+    in_place: bool = False  # whether it may edit its input
 
 
 class Container(NamedTuple):
@@ -193,6 +194,7 @@ class PipelineStep:
 
     Attributes:
         is_known: Whether none of the user's code runs in it.
+        may_edit_input: Whether it may write to the image that it gets.
         has_recorders: Whether `recorder` is worth asking.
     """
 
@@ -201,6 +203,7 @@ class PipelineStep:
         self.function, self.name, self.is_known = function, name, not isinstance(known, str)
         self._reason = known if isinstance(known, str) else ""
         self.known = KnownStep() if isinstance(known, str) else known
+        self.may_edit_input = self.known.in_place or not self.is_known
         self.shadow, self.has_recorders = self.known.shadow, self.known.bind is not None
         self._recorders: dict[Table, Recorder | str] = {}
         self._attributes = vars(function) if self.known.attributes else {}

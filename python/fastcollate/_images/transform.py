@@ -119,10 +119,8 @@ class Transform(routing.ValueRule):
             return f"{where}while transforming {field.at(row)}"
 
         group = Group(self._pipeline(), images_of(column), np.arange(len(column), dtype=np.int64))
-        done = ImageBatch([group], field.target, False, describe_row)
-        if done.rows is not None and done.is_whole and done.stacks_to_plain_tensor():
-            return done.rows.tensor
-        return stack(done.samples())
+        results = ImageBatch([group], field.target, False, describe_row).results
+        return stack(results.samples()) if (batch := results.stacked()) is None else batch
 
 
 def _describe_wrapper(step: object, guards: Guards) -> steps.Container | None:

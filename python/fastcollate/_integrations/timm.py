@@ -109,5 +109,7 @@ def describe_step(step: Any, guards: Guards) -> KnownStep | Container | None:
         return KnownStep(bind, (module, name, methods, *settings), _MAPPING[name])
     patches.guard_pillow(guards)
     return KnownStep(
-        shadow=_shadow_of(step, guards), rehearsal=lambda: _shadow_of(step, Guards(), True)
+        shadow=_shadow_of(step, guards),
+        rehearsal=lambda: _shadow_of(step, Guards(), True),
+        in_place=name == "RandomErasing",
     )

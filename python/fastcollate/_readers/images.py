@@ -4,14 +4,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 import numpy as np
-import torch
 
-from .._batch.columns import BufferRows, Indices, NativeColumn, ValueColumn
-from .._batch.layout import FieldLayout
+from .._batch.columns import Indices, NativeColumn, ValueColumn
 from .._batch.selection import scratch
 from .._batch.skeleton import IN_COLUMN, BatchSkeleton
 from .._collate.request import BatchRequest
-from .._compat import collation
 from .._errors import Declined
 from .._images.batch import Group, ImageBatch
 from .._images.kinds import Kind, Pillow
@@ -102,14 +99,8 @@ class ImageReader(Reader):
         target = request.target() if request else scratch()
         is_shown = request is None or request.shows_values
         after_row = transform_label if label_transforms else None
-        done = ImageBatch(groups, target, is_shown, describe_row, after_row)
-        only_stacks = request and request.only_stacks and not collation.anything_registered()
-        is_plain = done.kind.form is torch.Tensor or (only_stacks and done.stacks_to_plain_tensor())
-        if is_shown or done.rows is None or not (done.is_whole and is_plain):
-            return list(zip(done.samples(), labels, strict=True))
-        layout = FieldLayout(torch.Tensor, tuple(done.rows.tensor.shape[1:]), done.kind.dtype)
-        columns: dict[Path, NativeColumn] = {
-            (0,): BufferRows(layout, done.rows, target),
-            (1,): ValueColumn(labels),
-        }
+        results = ImageBatch(groups, target, is_shown, describe_row, after_row).results
+        if (column := results.column(request)) is None:
+            return list(zip(results.samples(), labels, strict=True))
+        columns: dict[Path, NativeColumn] = {(0,): column, (1,): ValueColumn(labels)}
         return BatchSkeleton([(IN_COLUMN, IN_COLUMN)], columns, count)

@@ -143,6 +143,7 @@ def describe_step(step: Any, guards: Guards) -> KnownStep | Container | None:
         None if shadow is None else shadow.forward,
         (lambda: shadow_of(step, Guards(), p=1.0).forward) if has_shadow else None,
         plan,
+        bool(guards.item(vars(step), "inplace")),
     )
 
 
