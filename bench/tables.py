@@ -63,6 +63,20 @@ def times(workloads):
     return _markdown(heading, rows)
 
 
+def operations(workloads):
+    rows = []
+    for workload in workloads:
+        contenders, cells = workload["contenders"], []
+        for name in ("Pillow", "OpenCV"):
+            result = contenders.get(name)
+            cells += (
+                (duration(result["seconds"]), gain(result["our_speedup"])) if result else ("", "")
+            )
+        title = workload["title"].removesuffix(", on one thread")
+        rows.append([title, duration(contenders[OURS]["seconds"]), *cells])
+    return _markdown(["Operation", "Ours", "Pillow", "Gain", "OpenCV", "Gain"], rows)
+
+
 def training(workloads):
     rows = []
     for workload in workloads:
@@ -147,7 +161,7 @@ def _footnote(workloads):
     return " ".join([*notes, *(f"Without {name}: {why}." for name, why in left_out.items())])
 
 
-_MAKERS = {maker.__name__: maker for maker in (times, training, steps, faults, search)}
+_MAKERS = {maker.__name__: maker for maker in (times, operations, training, steps, faults, search)}
 
 
 def names_on(page):

@@ -65,7 +65,7 @@ def run(options: argparse.Namespace) -> None:
     if options.list:
         for workload in catalog.all_workloads():
             reason = catalog.obstacle(workload)
-            print(f"{workload.name:24}{workload.title}" + (f" [{reason}]" if reason else ""))
+            print(f"{workload.name:27} {workload.title}" + (f" [{reason}]" if reason else ""))
         return
     selected = _select(options)
     skipped = {w.name: reason for w in selected if (reason := catalog.obstacle(w))}
