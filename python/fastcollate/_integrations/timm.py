@@ -18,6 +18,7 @@ from .._guards import Guards, defining_module
 from .._images.deferred import Deferred, realized, recipe_of
 from .._images.executor import write_bytes
 from .._images.kinds import Pillow
+from .._images.patches import guard_pillow
 from .._images.recipe import Table
 from .._images.shadow import Rebinder, Shadow
 from .._images.steps import Container, KnownStep, Recorder, Step, mapping_recorder
@@ -107,7 +108,7 @@ def describe_step(step: Any, guards: Guards) -> KnownStep | Container | None:
             return mapping_recorder(step, table)
 
         return KnownStep(bind, (module, name, methods, *settings), _MAPPING[name])
-    patches.guard_pillow(guards)
+    guard_pillow(guards)
     return KnownStep(
         shadow=_shadow_of(step, guards),
         rehearsal=lambda: _shadow_of(step, Guards(), True),

@@ -8,11 +8,11 @@ from collections.abc import Hashable
 
 import numpy as np
 import torch
-from PIL import Image, ImageEnhance, ImageFilter, ImageOps
 
 from ..._compat import transforms
 from ..._errors import Declined
 from ..._guards import Guards, defining_module
+from ..._images.patches import is_patch
 
 _METHODS = (
     *("__call__", "forward", "check_inputs", "get_params", "make_params", "transform"),
@@ -20,26 +20,7 @@ _METHODS = (
     *transforms.DISPATCH_METHODS,
     *transforms.AUGMENT_METHODS,
 )
-_LIBRARIES = "torchvision", "timm", "torch", "PIL", "numpy", "typing", "collections"
 _PLAIN = int, float, np.number, str, enum.Enum, torch.dtype, type, types.NoneType
-# The engine does the work of these, so it would bypass a patch.
-_MOVING = (ImageOps, "expand"), *((Image.Image, n) for n in ("crop", "resize", "transpose"))
-_ENHANCERS = "Brightness", "Color", "Contrast", "Sharpness"
-_COMPUTING = (
-    *((Image.Image, n) for n in ("convert", "copy", "filter", "histogram", "point", "transform")),
-    *((ImageOps, n) for n in ("autocontrast", "equalize", "invert", "posterize", "solarize")),
-    *((getattr(ImageEnhance, n), method) for n in _ENHANCERS for method in ("__init__", "enhance")),
-    *((Image.Image, "rotate"), (Image.Image, "split"), (Image, "blend")),
-    *((Image, "merge"), (ImageFilter.GaussianBlur, "filter")),
-)
-
-
-def _is_patch(value: object) -> bool:
-    if not callable(value) or isinstance(value, (type, types.BuiltinFunctionType)):
-        return False
-    if not isinstance(value, types.FunctionType):  # A mock is one, and a generic alias is not.
-        return type(value).__module__.partition(".")[0] not in (*_LIBRARIES, "types")
-    return defining_module(value).partition(".")[0] not in _LIBRARIES
 
 
 def guard_calls(function: object, guards: Guards, seen: set[tuple[int, str]]) -> None:
@@ -59,7 +40,7 @@ def guard_calls(function: object, guards: Guards, seen: set[tuple[int, str]]) ->
                     spaces.append(vars(value))
             elif callable(value) and not isinstance(value, type) and (id(space), name) not in seen:
                 seen.add((id(space), name))
-                if _is_patch(guards.item(space, name)):
+                if is_patch(guards.item(space, name)):
                     raise Declined(f"calls {name}, which has been patched")
                 guard_calls(value, guards, seen)
 
@@ -71,7 +52,7 @@ def guard_code(step: object, guards: Guards, *others: str) -> tuple[object, ...]
     for name in *_METHODS, *others:
         if hasattr(kind, name):
             methods.append(method := guards.attribute(kind, name))
-            if guards.item(vars(step), name) is not None or _is_patch(method):
+            if guards.item(vars(step), name) is not None or is_patch(method):
                 raise Declined(f"has its {name} patched")
             guard_calls(method, guards, seen)
     if isinstance(step, torch.nn.Module):
@@ -82,23 +63,6 @@ def guard_code(step: object, guards: Guards, *others: str) -> tuple[object, ...]
             if hooks:
                 raise Declined("has hooks, or is compiled")
     return tuple(methods)
-
-
-def guard_geometry(guards: Guards) -> None:
-    """Raises `Declined` if a function that moves pixels or draws numbers has been patched."""
-    for owner, name in *_MOVING, (torch, "rand"), (torch, "randint"):
-        if _is_patch(guards.attribute(owner, name)):
-            raise Declined(f"may call {name}, which has been patched")
-
-
-def guard_pillow(guards: Guards) -> None:
-    """Raises `Declined` if anything of Pillow's that a kernel stands for has been patched."""
-    for owner, name in *_MOVING, *_COMPUTING:
-        if _is_patch(guards.attribute(owner, name)):
-            raise Declined(f"may call {name}, which has been patched")
-    for name in _ENHANCERS:
-        if guards.attribute(ImageEnhance, name).__module__ != ImageEnhance.__name__:
-            raise Declined(f"may call {name}, which has been patched")
 
 
 def guard_return_type(guards: Guards) -> None:

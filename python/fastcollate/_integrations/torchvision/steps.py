@@ -12,6 +12,7 @@ import torch
 from ..._compat import transforms
 from ..._errors import Declined
 from ..._guards import Guards
+from ..._images.patches import guard_geometry, guard_pillow
 from ..._images.recipe import Table
 from ..._images.shadow import Rebinder, Shadow
 from ..._images.steps import Container, KnownStep, Recorder, Step, mapping_recorder
@@ -118,9 +119,9 @@ def describe_step(step: Any, guards: Guards) -> KnownStep | Container | None:
         return _describe_container(step, guards)
     patches.guard_return_type(guards)
     if name in geometry.RECORDERS:
-        patches.guard_geometry(guards)
+        guard_geometry(guards)
     elif name in _SHADOWED:
-        patches.guard_pillow(guards)
+        guard_pillow(guards)
     if name in (*augment.CHOOSERS, "AugMix"):
         augment.guard_space(step, guards)
     has_shadow = name in _SHADOWED or (".v2." in module and name != "AugMix")
@@ -131,7 +132,7 @@ def describe_step(step: Any, guards: Guards) -> KnownStep | Container | None:
     elif name in augment.CHOOSERS:
         plan, planned = functools.partial(augment.planner_steps, step, shadow), augment.SETTINGS
     if plan is not None:
-        patches.guard_geometry(guards)
+        guard_geometry(guards)
     settings = [
         patches.guard_setting(guards.item(vars(step), each), guards)
         for each in (*attributes, *planned)
