@@ -1,0 +1,1 @@
+"""Reads the functions that users write, and runs them faster with the same results."""
