@@ -24,17 +24,19 @@ def _find(name: str) -> Any:
     return private(f"torch.utils.data._utils.collate:{name}", "registered collate functions")
 
 
-_STOCK: dict[Any, Handler] = {kind: _find(f"collate_{name}_fn") for kind, name in _TYPES.items()}
+STOCK_HANDLERS: dict[Any, Handler] = {
+    kind: _find(f"collate_{name}_fn") for kind, name in _TYPES.items()
+}
 HANDLERS: dict[Any, Handler] = _find("default_collate_fn_map")  # which users may edit at any time
 if is_missing(HANDLERS):
-    HANDLERS = _STOCK
-elif is_missing(*_STOCK.values()):
-    _STOCK = {kind: HANDLERS.get(kind, handler) for kind, handler in _STOCK.items()}
+    HANDLERS = STOCK_HANDLERS
+elif is_missing(*STOCK_HANDLERS.values()):
+    STOCK_HANDLERS = {kind: HANDLERS.get(kind, handler) for kind, handler in STOCK_HANDLERS.items()}
 
 
 pad_sequence = private("torch._C:_nn.pad_sequence", "native padding in a collate function")
 _frame = private("sys:_getframe", "native copies in default_collate")
-_STACKS_TENSORS = getattr(_STOCK[torch.Tensor], "__code__", None)
+_STACKS_TENSORS = getattr(STOCK_HANDLERS[torch.Tensor], "__code__", None)
 
 
 def called_by_default_collate() -> bool:
@@ -53,19 +55,22 @@ def _look_up(handlers: dict[Any, Handler], item: object) -> Handler | None:
 
 
 def anything_registered() -> bool:
-    return HANDLERS != _STOCK
+    return HANDLERS != STOCK_HANDLERS
 
 
 def keeps_strings() -> bool:
-    return HANDLERS.get(str) is _STOCK[str]
+    return HANDLERS.get(str) is STOCK_HANDLERS[str]
 
 
 def registered_handler(item: object) -> Handler | None:
     """The function that ``default_collate`` would call for this item, unless it is torch's own."""
     handler = _look_up(HANDLERS, item)
-    if handler is None or handler is not _look_up(_STOCK, item):
+    if handler is None or handler is not _look_up(STOCK_HANDLERS, item):
         return handler
     # Torch passes ndarrays on to the handler for tensors.
-    if isinstance(item, np.ndarray) and HANDLERS.get(torch.Tensor) is not _STOCK[torch.Tensor]:
+    if (
+        isinstance(item, np.ndarray)
+        and HANDLERS.get(torch.Tensor) is not STOCK_HANDLERS[torch.Tensor]
+    ):
         return handler
     return None
