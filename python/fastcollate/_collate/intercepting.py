@@ -166,23 +166,38 @@ class Intercepting(StandIn):
 
     @eager
     def __call__(self, *arguments: Any, **options: object) -> object:
-        state = state_of(self)  # worker threads may race for it, which only moves a pause
-        original = state["original"]
-        if state["pause"] > 0:
-            state["pause"] -= 1
-            return original(*arguments, **options)
-        if modes.torch_is_watching() or modes.own_mode_is_alone():
-            return original(*arguments, **options)
-        if not plain_tensors.growable:
-            fallbacks.count(_LEFT_AS_IT_IS, "with this torch, our tensors could not be resized")
-            return original(*arguments, **options)
-        with contextlib.ExitStack() as scope:
-            mode = scope.enter_context(_Mode(scope))
-            scope.enter_context(modes.own_mode())
-            batch = original(*arguments, **options)
-        pays = mode.bytes_copied >= max(_LEAST_BYTES, mode.calls * _BYTES_FOR_A_CALL)
-        state["misses"] = misses = 0 if pays else state["misses"] + 1
-        if misses >= _PATIENCE:
-            state["pause"] = min(_LONGEST_PAUSE, 64 << min(misses - _PATIENCE, 8))
+        return call_intercepting(self, arguments, options)
+
+
+def call_intercepting(
+    stand_in: Intercepting,
+    arguments: Sequence[object],
+    options: dict[str, object],
+    has_gained: bool = False,
+) -> object:
+    """Calls the original, under the mode unless that is paused.
+
+    Args:
+        has_gained: Whether its main copy is native anyway, so that a pause loses nothing.
+    """
+    state = state_of(stand_in)  # worker threads may race for it, which only moves a pause
+    original = state["original"]
+    if state["pause"] > 0:
+        state["pause"] -= 1
+        return original(*arguments, **options)
+    if modes.torch_is_watching() or modes.own_mode_is_alone():
+        return original(*arguments, **options)
+    if not plain_tensors.growable:
+        fallbacks.count(_LEFT_AS_IT_IS, "with this torch, our tensors could not be resized")
+        return original(*arguments, **options)
+    with contextlib.ExitStack() as scope:
+        mode = scope.enter_context(_Mode(scope))
+        scope.enter_context(modes.own_mode())
+        batch = original(*arguments, **options)
+    pays = mode.bytes_copied >= max(_LEAST_BYTES, mode.calls * _BYTES_FOR_A_CALL)
+    state["misses"] = misses = 0 if pays else state["misses"] + 1
+    if misses >= _PATIENCE:
+        state["pause"] = min(_LONGEST_PAUSE, 64 << min(misses - _PATIENCE, 8))
+        if not has_gained:
             fallbacks.count(_LEFT_AS_IT_IS, "it copies too little to gain")
-        return batch
+    return batch

@@ -9,6 +9,7 @@ from .._batch.layout import Layout, without_aliased
 from .._compat import collation, modes
 from .._memory import placement
 from .api import PADDING, PLAIN, Collate, pad, stack
+from .default_first import UNPINNED, DefaultFirst, collate_default_first, obstacle_in
 from .replacement import Replacement, collate_with
 from .routing import ColumnRule, rule_at
 from .rules.base import ArrayRule, Keep
@@ -25,6 +26,7 @@ class BatchRequest(NamedTuple):
     collate: Collate
     loader_pins: bool
     replacement: Replacement | None = None  # which then collates in place of `collate`
+    user_function: DefaultFirst | None = None  # which then gets the batch of `collate`
 
     def target(self) -> _core.Target:
         return placement.choose(self.collate.pin_memory, self.collate.threads, self.loader_pins)
@@ -32,10 +34,13 @@ class BatchRequest(NamedTuple):
     def __call__(self, samples: Iterable[Any]) -> object:
         if self.replacement is not None:
             return collate_with(self.replacement, samples, self.loader_pins)
+        if self.user_function is not None:
+            return collate_default_first(self.user_function, samples)
         return self.collate._collate_samples(samples, self.loader_pins)
 
     def always_pinning(self) -> Callable[[Any], object]:
         """Returns a copy of the collate function that builds its batches in pinned memory."""
+        assert self.user_function is None  # whose `collate` never pins
         if self.replacement is None:
             collate = copy.copy(self.collate)
             collate.pin_memory = True
@@ -97,4 +102,6 @@ def request_for(
         return BatchRequest(collate_fn, loader_pins)
     if isinstance(collate_fn, ArrayRule) and type(collate_fn).__call__ is ArrayRule.__call__:
         return BatchRequest(Collate({(): collate_fn}), loader_pins)
+    if isinstance(collate_fn, DefaultFirst) and not obstacle_in(collate_fn):
+        return BatchRequest(UNPINNED, loader_pins, None, collate_fn)
     return None

@@ -286,7 +286,7 @@ class SplitScheduler(Scheduler):
             self._layout = {path: f for path, f in self._layout.items() if path not in misfits}
         collate = self.config.collate_fn
         ours = request_for(collate, self._pins)
-        if not (ours and ours.only_stacks and skeleton.columns):
+        if not (ours and ours.only_stacks and skeleton.columns and ours.user_function is None):
             self._start()  # so that the workers load while this process collates
         try:
             with placement.as_in_worker():

@@ -12,6 +12,7 @@ from torch.utils.data import IterableDataset
 
 from .. import _integrations
 from .._collate.api import DefaultCollate
+from .._collate.default_first import obstacle_in
 from .._collate.intercepting import Intercepting
 from .._collate.replacement import Replacement
 from .._collate.request import is_ours
@@ -20,6 +21,7 @@ from .._errors import Declined
 from .._readers import resolver
 from .._readers.leaves import NEEDS_SAMPLES, LeafReaders
 from .._readers.protocol import Finding, OwnDataset
+from .._user_code.collating import UserCollate
 from .proxy import Proxy, find_reader, proxy_of
 
 _CollateFunction = Callable[[Any], Any]
@@ -31,22 +33,34 @@ _WORKERS = (
 
 
 def _choose_collate_fn(function: _CollateFunction) -> tuple[_CollateFunction, list[Finding]]:
+    if isinstance(function, Intercepting):
+        return function, _findings_in_user_function(function)
     if is_ours(function):
         return function, [Finding(True, "it is native already")]
     if function is torch_data.default_convert:
         return function, [Finding(False, "with batch_size=None there is nothing to collate")]
     if function is torch_data.default_collate:
         return DefaultCollate(), [Finding(True, "it is replaced, and copies as fastcollate.stack")]
-    is_wrapped = type(function) is Intercepting
-    found = None if is_wrapped else _integrations.replacement_for(function)
+    found = _integrations.replacement_for(function)
     if isinstance(found, Replacement):
         return found, [Finding(True, "it is replaced by a native one, with the same result")]
+    user_collate = UserCollate(function)
+    obstacle = found or obstacle_in(user_collate)
+    stand_in = Intercepting(function) if obstacle else user_collate
+    return stand_in, _findings_in_user_function(stand_in, obstacle)
+
+
+def _findings_in_user_function(stand_in: Intercepting, obstacle: str = "") -> list[Finding]:
+    if isinstance(stand_in, UserCollate) and not (obstacle := obstacle_in(stand_in)):
+        return [
+            Finding(True, "it begins with default_collate, whose batch is built in place"),
+            Finding(False, "the rest runs as it is, but for its large copies"),
+        ]
     calls = "torch.stack, torch.cat, pad_sequence and default_collate"
-    return function if is_wrapped else Intercepting(function), [
+    because = f", because {obstacle}" if obstacle else ""
+    return [
         Finding(True, f"its large {calls} calls are copied natively, for as long as that pays"),
-        Finding(
-            False, f"the rest runs as it is{f', because {found}' if found else ''}", _AS_COLLATE
-        ),
+        Finding(False, f"the rest runs as it is{because}", _AS_COLLATE),
     ]
 
 
