@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, TensorDataset, default_collate
 
 from .._batch.columns import Indices
 from .._collate.api import Collate
@@ -181,6 +181,19 @@ def _table(batch_size: int) -> Loader:
     return shuffled(Table(batch_size), batch_size)
 
 
+_USERS, _ITEMS, _INTERACTIONS, _NEGATIVES = 50_000, 20_000, 500_000, 4
+
+
+def _with_negatives(samples: list[tuple[torch.Tensor, ...]]) -> tuple[torch.Tensor, ...]:
+    users, items = default_collate(samples)
+    return users, items, torch.randint(_ITEMS, (len(samples), _NEGATIVES))
+
+
+def _interactions(batch_size: int) -> Loader:
+    pairs = (torch.randint(count, (_INTERACTIONS,)) for count in (_USERS, _ITEMS))
+    return shuffled(TensorDataset(*pairs), batch_size, collate_fn=_with_negatives)
+
+
 def _busy_collate(samples: list[tuple[torch.Tensor, int]]) -> tuple[torch.Tensor, torch.Tensor]:
     return _own_collate([(x.abs().add_(1).sqrt_(), label) for x, label in samples])
 
@@ -239,6 +252,14 @@ def workloads() -> list[Workload]:
             32 * 4 + 8,
             _table,
             25,
+        ),
+        one_line(
+            "own-negatives",
+            "optimize, TensorDataset with negative sampling after default_collate, batch {n}",
+            1024,
+            (2 + _NEGATIVES) * 8,
+            _interactions,
+            15,
         ),
         *(
             one_line(
