@@ -447,6 +447,7 @@ void bind_images(py::module_& module) {
                              [](const Jpeg& jpeg) { return jpeg.header->has_metadata; })
       .def_property_readonly("plain_metadata", &Jpeg::plain_metadata)
       .def_property_readonly("held_bytes", &Jpeg::held_bytes)
+      .def_property_readonly("contents", [](const Jpeg& jpeg) { return py::bytes(jpeg.bytes()); })
       .def_property_readonly("header", [](const Jpeg& jpeg) {
         return py::bytes(jpeg.bytes().data(), jpeg.header->length);
       });

@@ -188,7 +188,7 @@ def test_damaged_file_stops_the_draws_where_torch_stops_them(folder, damage, lab
 
 def test_files_that_wait_are_bounded(monkeypatch):
     files = [encoded(image, format) for image in IMAGES for format in ("JPEG", "PNG")] * 3
-    monkeypatch.setattr(batch, "_BYTES_FOR_A_THREAD", 1)
+    monkeypatch.setattr(batch, "BYTES_FOR_A_THREAD", 1)
     loads = mock.Mock(wraps=sources.pillow.open_rgb)
     monkeypatch.setattr(sources.pillow, "open_rgb", loads)
     ahead = []

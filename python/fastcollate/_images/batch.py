@@ -21,9 +21,8 @@ from .kinds import Kind
 from .pipeline import Pipeline, unusual_settings
 from .recipe import Recipe, Source
 from .rows import ImageRows
-from .sources import Images, Resources
+from .sources import BYTES_FOR_A_THREAD, Images, Resources
 
-_BYTES_FOR_A_THREAD = 8 << 20  # of files and decoded images that wait
 _MOST_PLANNED_PIXELS = 128 * 128  # of a PIL image, which the planner needs a whole copy of
 
 
@@ -105,7 +104,7 @@ class ImageBatch:
             if group.images.obstacle:
                 self._causes["loading:"] = group.images.obstacle
         self._owners: list[int] = owners.tolist()
-        budget = _BYTES_FOR_A_THREAD * self._target.threads
+        budget = BYTES_FOR_A_THREAD * self._target.threads
         resources = Resources(self._target, self._threads, budget // len(groups))
         if self._obstacle:
             self._causes["torch:"] = self._obstacle

@@ -178,7 +178,7 @@ class DeferredImage(Image.Image, Deferred):
         recipe = cast(Recipe, self.recipe)
         image = execute(recipe)
         assert isinstance(image, Image.Image)
-        if not recipe.operations and recipe.source.pixels is None:
+        if recipe.origin is not None or not (recipe.operations or recipe.source.is_plain):
             return image  # It is the user's own object.
         vars(self).clear()
         vars(self).update(vars(image))
@@ -216,7 +216,7 @@ makers[Pillow] = DeferredImage
 
 
 def _image_op(name: str) -> Callable[..., object]:
-    kernel, names = kernels.IMAGE_OPS[name]
+    (kernel, names), original = kernels.IMAGE_OPS[name], getattr(ImageOps, name)
 
     def twin(image: object, /, *arguments: object, **options: object) -> object:
         if (*names[: len(arguments)], *options) == names and len(arguments) <= len(names):
@@ -224,7 +224,7 @@ def _image_op(name: str) -> Callable[..., object]:
             if recipe is not None and recipe.table.kind.form is Pillow:
                 with contextlib.suppress(Declined):
                     return DeferredImage(kernel.record(recipe, *arguments, *options.values()))
-        return getattr(ImageOps, name)(realized(image), *arguments, **options)
+        return original(realized(image), *arguments, **options)
 
     return twin
 

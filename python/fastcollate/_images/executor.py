@@ -177,6 +177,8 @@ def write_bytes(recipe: Recipe, destination: NDArray[np.uint8]) -> None:
 
 def execute(recipe: Recipe) -> object:
     """Returns the real image that the recipe stands for, with the library's type and strides."""
+    if recipe.origin is not None:
+        return recipe.origin.real()
     image = _execute_operations(recipe.source, recipe.operations)
     for erasure in recipe.erasures:
         image = erasure.as_library_does(image)
@@ -185,7 +187,10 @@ def execute(recipe: Recipe) -> object:
 
 def _execute_operations(source: Source, operations: Sequence[Operation]) -> object:
     if all(map(_has_kernel, operations)):
-        return _execute_run(source, operations) if operations or source.is_plain else source.load()
+        if operations or source.is_plain:
+            return _execute_run(source, operations)
+        is_shared = source.is_private and source.pixels is None  # by other recipes, perhaps
+        return source.load().copy() if is_shared else source.load()
     image = None
     for has_kernels, group in itertools.groupby(operations, _has_kernel):
         if has_kernels:

@@ -11,7 +11,7 @@ a `CheckedKernel` that ties it to the library's function.
 import copy
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
@@ -111,6 +111,7 @@ class Source(NamedTuple):
     info: Callable[[], dict[str, object]] = dict  # returns Pillow's metadata
     is_plain: bool = False  # whether the engine can make an image just like the one of `load`
     held_bytes: int = 0  # the memory that it takes until it is executed
+    is_private: bool = False  # whether nothing but recipes can reach its pixels
 
     @property
     def is_loaded(self) -> bool:
@@ -130,20 +131,32 @@ def source_of(image: Any) -> Source | None:
     return Source(kind, size, pixels_of(image) if kind.is_subclass else image, lambda: image)
 
 
+class Origin(Protocol):
+    """An image that the user's code holds, and for which a recipe stands until it is extended."""
+
+    def real(self) -> object:
+        """Returns that very image."""
+
+    def note_reading(self) -> None:
+        """Is told that a step would have read the pixels by now."""
+
+
 class Recipe:
     """A source, its operations, and then its erasures. `size` and `table` describe the result."""
 
-    __slots__ = "erasures", "operations", "size", "source", "table"
+    __slots__ = "erasures", "operations", "origin", "size", "source", "table"
 
     def __init__(self, source: Source) -> None:
         self.source, self.size, self.table = source, source.size, identity(source.kind)
         self.operations: list[Operation] = []
         self.erasures: tuple[Erasure, ...] = ()
+        self.origin: Origin | None = None
 
     def copy(self) -> "Recipe":
         other = object.__new__(Recipe)
         other.source, other.size, other.table = self.source, self.size, self.table
         other.operations, other.erasures = self.operations.copy(), self.erasures
+        other.origin = self.origin
         return other
 
     @property
@@ -167,8 +180,8 @@ class Recipe:
 
         `channels` is the result's number of channels, if the operation may change that.
         """
-        if self.erasures:
-            self._settle_erasures()
+        if self.erasures or self.origin:
+            self._prepare_to_extend()
         table = self.table
         if not table.keeps_values and not (table.entries and kernel in _KERNELS_THAT_KEEP_VALUES):
             cause = cause or f"{kernel} has no kernel once the values are not the original bytes"
@@ -182,8 +195,8 @@ class Recipe:
 
     def add_mapping(self, table: Table, function: LibraryCall) -> None:
         """Adds a step that maps each value on its own. `table` follows on from this recipe's."""
-        if self.erasures:
-            self._settle_erasures()
+        if self.erasures or self.origin:
+            self._prepare_to_extend()
         if table.entries is not None:
             operation = Operation(LOOK_UP, self.size, (), function, table)
         else:
@@ -196,10 +209,13 @@ class Recipe:
         """Adds an erasure, or raises `Declined` if that could reach the source's memory."""
         if erasure.in_place and self.may_be_a_view:
             raise Declined("may edit the original tensor in place")
-        self.erasures += (erasure,)
+        self.erasures, self.origin = (*self.erasures, erasure), None
         self.table = identity(self.table.kind)  # which a later step must start from
 
-    def _settle_erasures(self) -> None:
+    def _prepare_to_extend(self) -> None:
+        if self.origin is not None:
+            self.origin.note_reading()
+            self.origin = None
         cause = "erasing has no kernel before another step"
         for each in self.erasures:
             self.operations.append(

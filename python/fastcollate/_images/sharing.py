@@ -23,14 +23,23 @@ def _source_after(source: Source, run: list[Operation]) -> Source:
     pixels = np.empty((*size, 1 if kind.channels == 1 else 4), np.uint8)
     executor.render([executor.Job(source, run, pixels.transpose(2, 0, 1))])
     info = source.info if all(each.keeps_info for each in run) else dict
-    return Source(kind, size, pixels, lambda: pillow.image_from(pixels, info()), info, True)
+    return Source(
+        kind,
+        size,
+        pixels,
+        lambda: pillow.image_from(pixels, info()),
+        info,
+        True,
+        pixels.nbytes,
+        True,
+    )
 
 
 def with_shared_work_done(recipes: list[Recipe]) -> list[Recipe]:
     """Returns equivalent recipes. Those that shared a PIL source start from what they share."""
     places: dict[int, list[int]] = {}
     for place, recipe in enumerate(recipes):
-        if recipe.operations and recipe.source.kind.form is Pillow:
+        if recipe.operations and recipe.origin is None and recipe.source.kind.form is Pillow:
             places.setdefault(id(recipe.source), []).append(place)
     result = recipes.copy()
     for group in places.values():

@@ -25,6 +25,7 @@ from .executor import ONE_THREAD, Job, render
 from .kinds import CHANNELS, Kind, Pillow, inspect, pixels_of
 from .recipe import Source, source_of
 
+BYTES_FOR_A_THREAD = 8 << 20  # of files and decoded images that wait
 Load = Callable[[int], object]  # returns the image at a position, as the user's code would get it
 
 
@@ -68,6 +69,13 @@ class Images:
 
 def _as_source(image: object) -> object:
     return source_of(image) or image
+
+
+def private_source(image: object) -> object:
+    """Returns the source of an image that nothing else refers to, or else the value itself."""
+    if (source := source_of(image)) is None:
+        return image
+    return source._replace(is_private=type(image).__module__ == "PIL.Image")
 
 
 class Values(Images):
@@ -137,6 +145,30 @@ def _plain_info(jpeg: _core.Jpeg) -> dict[str, object]:
     return info
 
 
+def jpeg_source(
+    jpeg: _core.Jpeg, load: Callable[[], object], mode: str | None, turns: bool = False
+) -> Source | None:
+    """Returns the source for a JPEG that the engine can decode, or None if Pillow must.
+
+    `load` converts it to `mode`, if there is one. With `turns`, it applies its orientation.
+    """
+    channels = CHANNELS.get(mode, 0) if mode else jpeg.channels
+    if channels < jpeg.channels:
+        return None
+    info = None
+    if jpeg.has_metadata:
+        with contextlib.suppress(Exception):  # Pillow raises it again, in the image's turn.
+            info = pillow.read_info(jpeg.header)
+        if info is None or (turns and info.keys() & {"exif", "xmp"}):
+            return None
+
+    def get_info() -> dict[str, object]:
+        return _plain_info(jpeg) if info is None else info
+
+    kind = Kind(Pillow, channels)
+    return Source(kind, jpeg.size, jpeg, load, get_info, not turns, jpeg.held_bytes, True)
+
+
 class Files(Images):
     """Paths or encoded bytes.
 
@@ -182,25 +214,7 @@ class Files(Images):
                 yield loaded.pop(position)
 
     def _source(self, position: int, jpeg: _core.Jpeg) -> Source | None:
-        """Returns the source for a JPEG that the engine can decode, or None if Pillow must."""
-        channels = CHANNELS.get(self._mode, 0) if self._mode else jpeg.channels
-        if channels < jpeg.channels:
-            return None
-        info = None
-        if jpeg.has_metadata:
-            with contextlib.suppress(Exception):  # Pillow raises it again, in the image's turn.
-                info = pillow.read_info(jpeg.header)
-            if info is None or (self._turns and info.keys() & {"exif", "xmp"}):
-                return None
-        return Source(
-            Kind(Pillow, channels),
-            jpeg.size,
-            jpeg,
-            functools.partial(self.load, position),
-            lambda: _plain_info(jpeg) if info is None else info,
-            not self._turns,
-            jpeg.held_bytes,
-        )
+        return jpeg_source(jpeg, functools.partial(self.load, position), self._mode, self._turns)
 
     def _load_ahead(
         self, positions: list[int], loaded: dict[int, object], using: Resources
@@ -212,7 +226,7 @@ class Files(Images):
             if index and sum(sizes) > using.budget:
                 return
             try:
-                loaded[positions[index]] = found = _as_source(self.load(positions[index]))
+                loaded[positions[index]] = found = private_source(self.load(positions[index]))
                 sizes.append(found.held_bytes if isinstance(found, Source) else using.budget)
             except Exception as error:  # It is raised in the image's turn.
                 loaded[positions[index]] = error
