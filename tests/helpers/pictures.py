@@ -76,3 +76,20 @@ def assert_same_image(ours, theirs):
             for x in (ours, theirs)
         )
     assert_same(ours, theirs)
+
+
+def described(value):
+    """Everything about a result that the user's code could see."""
+    if isinstance(value, Image.Image):
+        return type(value), value.mode, value.size, value.tobytes(), repr(value.info)
+    if isinstance(value, torch.Tensor):
+        plain = value.as_subclass(torch.Tensor)
+        data = plain.flatten().contiguous().view(torch.uint8).numpy().tobytes()
+        return type(value), value.dtype, value.shape, value.stride(), data, repr(vars(value))
+    if isinstance(value, np.ndarray):
+        return value.dtype, value.shape, value.strides, value.tobytes()
+    if isinstance(value, dict):
+        return type(value), [(key, described(each)) for key, each in value.items()]
+    if isinstance(value, (tuple, list)):
+        return type(value), list(map(described, value))
+    return value

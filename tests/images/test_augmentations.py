@@ -20,6 +20,7 @@ from fastcollate._images.pipeline import Pipeline
 from pictures import (
     MEAN,
     STD,
+    described,
     encoded,
     needs_torchvision,
     noise,
@@ -38,23 +39,6 @@ VERSIONS = pytest.mark.parametrize("version", [v1, v2], ids=["v1", "v2"])
 FILTER = st.sampled_from(["nearest", "bilinear", "bicubic"])
 FILL = st.sampled_from([0, 0, 77, (1, 2, 3), 300])
 CHANCE = st.sampled_from([0.5, 0.9, 1.0])
-
-
-def described(value):
-    """Everything about a result that the user's code could see."""
-    if isinstance(value, Image.Image):
-        return type(value), value.mode, value.size, value.tobytes(), repr(value.info)
-    if isinstance(value, torch.Tensor):
-        plain = value.as_subclass(torch.Tensor)
-        data = plain.flatten().contiguous().view(torch.uint8).numpy().tobytes()
-        return type(value), value.dtype, value.shape, value.stride(), data, repr(vars(value))
-    if isinstance(value, np.ndarray):
-        return value.dtype, value.shape, value.strides, value.tobytes()
-    if isinstance(value, dict):
-        return type(value), [(key, described(each)) for key, each in value.items()]
-    if isinstance(value, (tuple, list)):
-        return type(value), list(map(described, value))
-    return value
 
 
 def check(transform, *inputs, seeds=range(3)):

@@ -202,7 +202,6 @@ def test_explain_gives_each_decision_and_what_would_gain_more(capsys):
         "dataset: TensorDataset\n  native: its rows are gathered",
         "fastcollate.stack",
         "dataset: Numbered\n  not native: its own code makes each sample",
-        "TableDataset",
         "not native: the rest runs as it is",
     ):
         assert words in printed

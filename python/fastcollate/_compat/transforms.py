@@ -65,6 +65,13 @@ def solve_perspective(start: object, end: object) -> None:
     _get_perspective_coeffs(start, end)
 
 
+def release_file(image: Any) -> None:
+    """Lets go of an opened image's file as loading it would, and closes it if Pillow opened it."""
+    if image.fp is not None and getattr(image, "_exclusive_fp", False):
+        image.fp.close()
+    image.fp = None
+
+
 def paste_into_array(
     image: Any, corner: tuple[int, ...], size: tuple[int, int]
 ) -> NDArray[np.uint8]:

@@ -77,7 +77,8 @@ class Rehearsal:
         return recipe
 
     def _record(self, step: PipelineStep, recipe: Recipe) -> list[Recipe]:
-        recorder, rehearsal = step.recorder(recipe.table), step.known.rehearsal
+        rehearsal = step.known.rehearsal
+        recorder = "" if step.known.obstacle else step.recorder(recipe.table)
         side = max(_TYPICAL_SIDE, 0 if isinstance(recorder, str) else recorder.least_side + 1)
         recipe.size, recipe.operations = (side, side + 1), []
         if not isinstance(recorder, str):

@@ -58,6 +58,8 @@ class KnownStep(NamedTuple):
     # Returns the planner's steps for an input with that table and size, or raises `Declined`.
     plan: Callable[[Table, Size], list[planner.PlannerStep]] | None = None
     in_place: bool = False  # whether it may edit its input
+    # Only a step of the user's own has this. It returns why the shadow gains nothing, or "".
+    obstacle: Callable[[], str] | None = None
 
 
 class Container(NamedTuple):
@@ -200,7 +202,8 @@ class PipelineStep:
 
     def __init__(self, function: Step, name: str, known: KnownStep | str) -> None:
         """`known` is otherwise the reason why the step cannot be recorded."""
-        self.function, self.name, self.is_known = function, name, not isinstance(known, str)
+        self.function, self.name = function, name
+        self.is_known = not isinstance(known, str) and known.obstacle is None
         self._reason = known if isinstance(known, str) else ""
         self.known = KnownStep() if isinstance(known, str) else known
         self.may_edit_input = self.known.in_place or not self.is_known
@@ -215,7 +218,7 @@ class PipelineStep:
         That is an empty string if the step's shadow is to get the input.
         """
         if not self.has_recorders:
-            return self._reason
+            return self._reason if self.known.obstacle is None else self.known.obstacle()
         if table is None or table.kind.is_mask:
             return "" if self.shadow else "gets something other than a grey or colour image"
         # The guards are checked between batches, but the user's code also runs between images.

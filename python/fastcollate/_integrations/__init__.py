@@ -15,6 +15,9 @@ from .._collate.replacement import Replacement, obstacle_to
 from .._guards import Guards
 from .._images import steps
 from .._readers.protocol import Reader
+from .._user_code import callees
+from .._user_code.pending import Twin
+from .._user_code.steps import describe_step as describe_users_step
 
 _LIBRARIES = (
     *("datasets", "monai", "tensordict", "timm"),
@@ -65,5 +68,10 @@ def _describe_step(step: object, guards: Guards) -> steps.KnownStep | steps.Cont
     return next(_answers("describe_step", step, guards), None)
 
 
+def _twin_for(function: types.FunctionType, guards: Guards) -> Twin | None:
+    return next(_answers("twin_for", function, guards), None)
+
+
 adapters.finders.append(_find_adapter)
-steps.finders.append(_describe_step)
+steps.finders += _describe_step, describe_users_step
+callees.twin_finders.append(_twin_for)

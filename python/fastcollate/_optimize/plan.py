@@ -64,6 +64,12 @@ def _findings_in_user_function(stand_in: Intercepting, obstacle: str = "") -> li
     ]
 
 
+def _inside_subsets(dataset: object) -> object:
+    while isinstance(dataset, torch_data.Subset):
+        dataset = dataset.dataset
+    return dataset
+
+
 class Plan:
     """Says how a loader's batches are to be made. Making one loads nothing and draws nothing.
 
@@ -97,6 +103,8 @@ class Plan:
         except Declined as declined:
             is_ours_already = isinstance(self._loader.dataset, OwnDataset)
             return Finding(False, str(declined), "" if is_ours_already else declined.advice)
+        if reader.runs_users_code and isinstance(_inside_subsets(self._loader.dataset), OwnDataset):
+            return Finding(False, "its own code makes each sample")
         if reader.makes_samples or is_ours(self.collate_fn):
             return None
         return Finding(False, NEEDS_SAMPLES, _AS_COLLATE)
@@ -104,7 +112,9 @@ class Plan:
     def _dataset_findings(self) -> list[Finding]:
         if self._obstacle is not None:
             return [self._obstacle]
-        readers = map(self._readers.reader_of, resolver.leaves(self._readers.dataset))
+        readers = list(map(self._readers.reader_of, resolver.leaves(self._readers.dataset)))
+        # In a concatenation with one of these, every member is read through its own code.
+        readers = [reader for reader in readers if reader.runs_users_code] or readers
         return list(dict.fromkeys(each for reader in readers for each in reader.findings()))
 
     def explanation(self) -> str:

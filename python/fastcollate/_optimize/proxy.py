@@ -22,6 +22,7 @@ from .._readers import leaves
 from .._readers.indices import SampledIndices
 from .._readers.leaves import HasReaders, LeafReaders
 from .._readers.protocol import Reader
+from .._user_code.reader import CodeReader
 
 # Python looks these up on the real class. A proxy has those that the original has.
 _OPERATORS = "add sub mul matmul truediv floordiv mod pow lshift rshift and or xor"
@@ -36,7 +37,10 @@ _SPECIAL_METHODS = (
 
 def find_reader(dataset: object, guards: Guards) -> Reader:
     """Returns the reader of any dataset that `optimize` knows, or raises `Declined`."""
-    return _integrations.reader_for(dataset, guards) or leaves.find_reader(dataset, guards)
+    try:
+        return _integrations.reader_for(dataset, guards) or leaves.find_reader(dataset, guards)
+    except leaves.UnknownDataset:
+        return CodeReader(dataset, guards)
 
 
 class Proxy(HasReaders):

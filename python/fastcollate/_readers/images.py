@@ -21,6 +21,20 @@ from .protocol import Batch, Finding, Reader, Share
 LabelledImages = tuple[Images, list[object]]
 
 
+def step_findings(pipeline: Pipeline, kind: Kind, goes_in_turn: bool = False) -> list[Finding]:
+    """Returns what is native in a pipeline, and what is not, for images of that kind."""
+    rehearsal, findings = Rehearsal(pipeline, kind), []
+    if unrecorded := "; ".join(rehearsal.unrecorded):
+        text = f"its images are transformed one by one, because of {unrecorded}"
+        findings.append(Finding(False, text))
+    findings += (Finding(False, f"the library runs {each}") for each in rehearsal.without_kernel)
+    if not (findings or goes_in_turn):
+        findings.append(Finding(True, "its images are transformed natively, on all threads"))
+    elif rehearsal.native:
+        findings.append(Finding(True, "its other steps, where they get grey or RGB bytes"))
+    return findings
+
+
 class ImageReader(Reader):
     """Reads a dataset whose sample is ``(transform(image), target_transform(label))``.
 
@@ -55,17 +69,7 @@ class ImageReader(Reader):
         elif isinstance(images, Files):
             findings.append(Finding(True, "its JPEGs are decoded. Pillow decodes any other file"))
         kind = images.kind if isinstance(images, Frames) else Kind(Pillow, 3)
-        rehearsal = Rehearsal(self._pipeline, kind)
-        unrecorded, without_kernel = rehearsal.unrecorded, rehearsal.without_kernel
-        if unrecorded:
-            text = f"its images are transformed one by one, because of {'; '.join(unrecorded)}"
-            findings.append(Finding(False, text))
-        findings += (Finding(False, f"the library runs {each}") for each in without_kernel)
-        if not (unrecorded or without_kernel or images.obstacle):
-            findings.append(Finding(True, "its images are transformed natively, on all threads"))
-        elif rehearsal.native:
-            findings.append(Finding(True, "its other steps, where they get grey or RGB bytes"))
-        return findings
+        return findings + step_findings(self._pipeline, kind, bool(images.obstacle))
 
     def read(self, indices: Indices, request: BatchRequest | None) -> Batch:
         return self.read_together([Share(self, indices, np.arange(len(indices)))], request)

@@ -2,23 +2,28 @@
 
 import operator
 from collections.abc import Callable
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch.utils.data import TensorDataset
 
+from .._batch.columns import Indices
 from .._collate.request import BatchRequest
 from .._errors import Declined
 from .._guards import Guards
 from . import resolver
 from .columns import ArrayReader
-from .indices import is_array
+from .indices import as_given, is_array
 from .protocol import Batch, OwnDataset, Reader, Share, TakesIndexArrays, loads_as_written
 from .samples import SampleReader
 
 # Returns a leaf's reader, or raises `Declined`. It notes in the guards what it has relied on.
 FindReader = Callable[[object, Guards], Reader]
 NEEDS_SAMPLES = "the collate function needs samples"
+
+
+class UnknownDataset(Declined):
+    """The dataset's class makes its samples in a way of its own."""
 
 
 def _have_equal_rows(arrays: object) -> bool:
@@ -54,11 +59,7 @@ def find_reader(dataset: object, guards: Guards) -> Reader:
             "its samples are Python objects",
             "For dicts of numbers, a TableDataset would hold no Python object for each sample.",
         )
-    raise Declined(
-        "its own code makes each sample",
-        "For rows of arrays, a table or windows, use ArrayDataset, TableDataset or WindowDataset. "
-        "For large samples, wrap it in BatchDataset. For images, wrap its transform in Transform.",
-    )
+    raise UnknownDataset("its own code makes each sample")
 
 
 class _Choice(NamedTuple):
@@ -90,6 +91,7 @@ class LeafReaders:
     def _choose(self, leaf: object) -> _Choice:
         if id(leaf) not in self._choices and len(self._choices) >= self._leaf_count:
             present = set(map(id, resolver.leaves(self.dataset)))  # Some may have been replaced.
+            present.add(id(leaf))
             self._choices = {key: c for key, c in self._choices.copy().items() if key in present}
             self._leaf_count = len(present)
         guards = Guards()
@@ -109,6 +111,10 @@ class LeafReaders:
         )
         for leaf, own, rows in places:
             reader = self.reader_of(leaf)
+            if reader.runs_users_code and rows is None:
+                return reader.read(cast(Indices, own), request)
+            if reader.runs_users_code:
+                return self._read_by_code(indices, request)
             if request is None and not reader.makes_samples:
                 raise Declined(NEEDS_SAMPLES)
             numbers = resolver.checked(own, len(reader))
@@ -119,8 +125,13 @@ class LeafReaders:
         if len(kinds) == 1:
             return kinds.pop().read_together(shares, request)
         if any(kind.makes_samples for kind in kinds):  # whose draws must come in the batch's order
-            raise Declined("the concatenated datasets are of different kinds")
+            return self._read_by_code(indices, request)
         return Reader.read_together(shares, request)
+
+    def _read_by_code(self, indices: Any, request: BatchRequest | None) -> Batch:
+        """Reads a concatenation, inside any subsets, through its own ``__getitem__``."""
+        inner, own, _ = resolver.unwrap_subsets(self.dataset, as_given(indices))
+        return self.reader_of(inner).read(cast(Indices, own), request)
 
 
 class HasReaders(TakesIndexArrays):

@@ -46,6 +46,8 @@ class Reader(abc.ABC):
 
     # Whether it is of use to a collate function that needs samples, for which the request is None.
     makes_samples: ClassVar[bool] = False
+    # If so, `read` gets the very index objects that the dataset would get, in range or not.
+    runs_users_code: ClassVar[bool] = False
 
     @abc.abstractmethod
     def __len__(self) -> int:

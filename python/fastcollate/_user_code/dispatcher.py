@@ -1,0 +1,296 @@
+"""Runs the user's code with its calls redirected. `rewriting` explains what the code asks of it.
+
+Opening, converting and transforming an image give pending values. Plain Python functions are
+followed, which means that their calls are redirected too. Everything else gets real values.
+"""
+
+import contextlib
+import inspect
+import operator
+import threading
+import types
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+
+from .._images.deferred import Deferred, type_of
+from .._images.pipeline import Pipeline
+from .callees import Callees, is_called_plainly
+from .pending import RECORDED_METHODS, Pending, PrivateContainers, Role, Twin
+from .source import function_with
+
+_Arguments = tuple[Any, ...]
+_Options = dict[str, Any]
+_Choice = Callable[[], object]  # which the user's frame calls
+
+
+class Session(PrivateContainers):
+    """One run of redirected code, on one thread.
+
+    Attributes:
+        borrowed: The ndarrays whose memory tensors have borrowed, by the id of their storage.
+        needs_pixels: Where the code has last had a recipe executed, if it has.
+    """
+
+    def __init__(self, callees: Callees) -> None:
+        super().__init__()
+        self.callees = callees
+        self.borrowed: dict[int, Any] = {}
+        self.needs_pixels = ""
+
+
+class _Current(threading.local):
+    session: Session
+
+
+_current = _Current()
+
+
+@contextlib.contextmanager
+def session_for(callees: Callees) -> Iterator[Session]:
+    outer = vars(_current).get("session")
+    _current.session = Session(callees)
+    try:
+        yield _current.session
+    finally:
+        _current.session = outer  # type: ignore[assignment]
+
+
+def _user_frames() -> Iterator[types.FrameType]:
+    """Yields the frames of the redirected code that is running, from the innermost on."""
+    frame, copies, strangers = inspect.currentframe(), _current.session.callees.by_copy, 0
+    while frame is not None and strangers < 8:
+        if id(frame.f_code) in copies:
+            strangers = 0
+            yield frame
+        strangers += 1
+        frame = frame.f_back
+
+
+def _note_use() -> None:
+    """Keeps the functions that have led to an image on the list of those that are followed."""
+    callees = _current.session.callees
+    callees.uses, copies = callees.uses + 1, callees.by_copy
+    for frame in _user_frames():
+        if (followed := copies.get(id(frame.f_code))) is not None:
+            followed.idle_calls = 0
+
+
+def _real(value: Any) -> Any:
+    session = _current.session
+    if not (isinstance(value, Pending) or id(value) in session.by_id):
+        return value
+    if session.has_work_waiting(value) and (frame := next(_user_frames(), None)) is not None:
+        session.needs_pixels = (
+            f"needs the pixels at {frame.f_code.co_filename}, line {frame.f_lineno}"
+        )
+    return session.made_real(value)
+
+
+def _as_it_is(function: Any, arguments: _Arguments, options: _Options) -> _Choice:
+    if options:
+        options = {name: _real(value) for name, value in options.items()}
+    return partial(function, *map(_real, arguments), **options)
+
+
+def _opening(function: Callable[..., object], /, *arguments: object, **options: object) -> object:
+    if isinstance(result := function(*arguments, **options), Pending):
+        _note_use()
+    return result
+
+
+def _recording(function: Callable[..., object], /, *arguments: object, **options: object) -> object:
+    _note_use()
+    return _current.session.adopted(function(*arguments, **options))
+
+
+def _for_recording(value: object, keeps_tensors: bool) -> object:
+    """Returns a deferred image for a pending one.
+
+    A step may return a view of a tensor, or edit it in place. So most get the real tensor.
+    """
+    if isinstance(value, Pending) and (keeps_tensors or value.is_image):
+        return value.deferred()
+    return _real(value)
+
+
+def _by_twin(twin: Twin, function: Any, arguments: _Arguments, options: _Options) -> _Choice:
+    if twin.role is Role.OPENS:
+        return _as_it_is(partial(_opening, twin.function), arguments, options)
+    if not arguments:
+        return _as_it_is(function, arguments, options)
+    if twin.role is Role.MEASURES:
+        first = arguments[0]
+        image = first.measurable() if isinstance(first, Pending) else _real(first)
+        return _as_it_is(partial(function, image), arguments[1:], options)
+    is_pure = function.__name__ == "normalize" and len(arguments) < 4 and "inplace" not in options
+    image = _for_recording(arguments[0], is_pure)
+    return _as_it_is(partial(_recording, twin.function, image), arguments[1:], options)
+
+
+def _by_pipeline(pipeline: Pipeline, arguments: _Arguments) -> _Choice:
+    is_pure = not pipeline.may_edit_input and all(s.name == "Normalize" for s in pipeline.steps)
+
+    def run() -> object:
+        inputs = [_for_recording(each, is_pure) for each in arguments]
+        try:
+            return _recording(pipeline, *inputs)
+        finally:
+            pipeline.count_hand_overs()
+
+    return run
+
+
+def follow(function: types.FunctionType, arguments: _Arguments, options: _Options) -> _Choice:
+    """Returns a call of the function's redirected copy, or of the function itself."""
+    session = _current.session
+    if (followed := session.callees.followed(function)) is None:
+        return _as_it_is(function, arguments, options)
+    if any(map(session.holds_pending, (*arguments, *options.values()))):
+        followed.idle_calls = 0
+    elif followed.needs_image or not followed.is_worth_it():
+        return _as_it_is(function, arguments, options)
+    if isinstance(rewritten := followed.rewritten(function), str):
+        return _as_it_is(function, arguments, options)
+    session.callees.by_copy[id(rewritten.code)] = followed
+    copy = function_with(rewritten.code, function)
+    if rewritten.holds_arguments:
+        return partial(copy, *arguments, **options)
+    return _as_it_is(copy, arguments, options)
+
+
+def _from_numpy(function: Callable[..., torch.Tensor], array: object) -> torch.Tensor:
+    tensor = function(array)
+    _current.session.borrowed[id(tensor.untyped_storage())] = array
+    return tensor
+
+
+def _builtin(function: Any, arguments: _Arguments, options: _Options) -> _Choice:
+    private, first = _current.session.by_id, arguments[0] if arguments and not options else None
+    if function is isinstance and len(arguments) == 2 and _are_classes(arguments[1]):
+        if isinstance(first, Pending):
+            return partial(issubclass, type_of(first.measurable()), arguments[1])
+        if id(first) in private:
+            return partial(function, *arguments)
+    elif (function is len and id(first) in private) or id(function.__self__) in private:
+        return partial(function, *arguments, **options)  # A private list lends only its `append`.
+    elif function is torch.from_numpy and first is not None and len(arguments) == 1:
+        return partial(_from_numpy, function, _real(first))
+    return _as_it_is(function, arguments, options)
+
+
+def _are_classes(value: object) -> bool:
+    return all(map(_are_classes, value)) if type(value) is tuple else isinstance(value, type)
+
+
+def choose(function: Any, arguments: _Arguments, options: _Options) -> _Choice:
+    """Returns what to call in place of ``function(*arguments, **options)``."""
+    kind, callees = type(function), _current.session.callees
+    if kind is types.BuiltinFunctionType:
+        return _builtin(function, arguments, options)
+    if kind is types.MethodType:
+        if isinstance(function.__self__, Deferred):
+            return _as_it_is(partial(_recording, function), arguments, options)
+        return choose(function.__func__, (function.__self__, *arguments), options)
+    if kind is types.FunctionType:
+        if (twin := callees.twin(function)) is not None:
+            return _by_twin(twin, function, arguments, options)
+        return follow(function, arguments, options)
+    if kind is partial:
+        return choose(function.func, (*function.args, *arguments), function.keywords | options)
+    if not callable(function):
+        return function  # type: ignore[no-any-return]  # Calling it raises Python's own error.
+    if not isinstance(function, type):
+        if arguments and not options and (pipeline := callees.pipeline(function)) is not None:
+            return _by_pipeline(pipeline, arguments)
+        name = "__call__"
+        if isinstance(function, torch.nn.Module) and is_called_plainly(function):
+            name = "forward"
+        if type(method := special_method(kind, name)) is types.FunctionType:
+            return follow(method, (function, *arguments), options)
+    return _as_it_is(function, arguments, options)
+
+
+def special_method(kind: type, name: str) -> object:
+    """Returns a method as its class stores it, so that a static one is not mistaken."""
+    for base in kind.__mro__:
+        if name in (members := vars(base)):
+            return members[name]
+    return None
+
+
+class _Dispatcher:
+    """The object that redirected code asks. Each method is named after what the code is doing."""
+
+    real = staticmethod(_real)
+
+    @staticmethod
+    def call(function: object, /, *arguments: object, **options: object) -> _Choice:
+        return choose(function, arguments, options)
+
+    @staticmethod
+    def call_to_convert(function: object, /, *arguments: object, **options: object) -> _Choice:
+        """As `call`, for a result whose ``convert`` is called at once."""
+        twin = type(function) is types.FunctionType and _current.session.callees.twin(function)
+        if twin and twin.before_convert is not None:
+            return _as_it_is(partial(_opening, twin.before_convert), arguments, options)
+        return choose(function, arguments, options)
+
+    @staticmethod
+    def item(owner: Any, key: object) -> _Choice:
+        if not (type(key) in (int, str) and id(owner) in _current.session.by_id):
+            owner = _real(owner)
+            if type(method := special_method(type(owner), "__getitem__")) is types.FunctionType:
+                return follow(method, (owner, key), {})
+        return partial(operator.getitem, owner, key)
+
+    @staticmethod
+    def private(container: Any) -> object:
+        """Takes note of a list, tuple or dict that the code has just built."""
+        by_id = _current.session.by_id
+        if type(container) is not tuple or any(
+            isinstance(each, Pending) or id(each) in by_id for each in container
+        ):
+            by_id[id(container)] = container
+        return container
+
+    @staticmethod
+    def container(value: object) -> object:
+        """Returns what to iterate over or to unpack, where the members will be held."""
+        return value if id(value) in _current.session.by_id else _real(value)
+
+    @staticmethod
+    def stored(value: object, container: object, key: object) -> object:
+        """Returns what to store in ``container[key]``."""
+        is_private = type(key) in (int, str) and id(container) in _current.session.by_id
+        return value if is_private else _real(value)
+
+    @staticmethod
+    def owner(value: object, name: str) -> object:
+        """Returns the object from which to read an attribute."""
+        is_told = isinstance(value, Pending) and value.tells(name)
+        return value.measurable() if isinstance(value, Pending) and is_told else _real(value)
+
+    @staticmethod
+    def receiver(value: object, name: str) -> object:
+        """Returns the object whose method is about to be called."""
+        if isinstance(value, Pending):
+            if (
+                name in RECORDED_METHODS
+                and value.is_image
+                and _current.session.callees.trusts_pillow()
+            ):
+                return value.deferred()
+        elif name == "append" and type(value) is list:
+            return value
+        return _real(value)
+
+    @staticmethod
+    def context(value: object) -> object:
+        """Returns the object of a ``with`` statement."""
+        return value if isinstance(value, Pending) and hasattr(value, "__enter__") else _real(value)
+
+
+DISPATCHER = _Dispatcher()

@@ -1,0 +1,94 @@
+"""Reads batches from a dataset that makes its samples with the user's own ``__getitem__``."""
+
+import types
+from collections.abc import Sequence
+from typing import Any
+
+from .._collate.request import BatchRequest
+from .._errors import Declined, add_context
+from .._guards import Guards, defining_module
+from .._images.deferred import ONE_BY_ONE
+from .._images.pipeline import unusual_settings
+from .._memory import fallbacks
+from .._readers import indices as index_tools
+from .._readers.protocol import Batch, Finding, Reader
+from . import source
+from .assembly import Assembly
+from .callees import Callees
+from .dispatcher import DISPATCHER, follow, session_for, special_method
+from .survey import survey
+
+_LONGEST_PAUSE = 256  # batches
+_OWN_CODE = "its own code makes each sample"
+
+
+class CodeReader(Reader):
+    """Runs ``__getitem__`` for each sample with its calls redirected, for as long as that gains."""
+
+    makes_samples = runs_users_code = True
+
+    def __init__(self, dataset: Any, guards: Guards) -> None:
+        """Raises `Declined` unless the dataset has code that we can read."""
+        kind = type(dataset)
+        guards.attribute(guards.attribute(kind, "__getitem__"), "__code__")
+        own = getattr(dataset, "__dict__", {})
+        if guards.attribute(kind, "__getitems__") or guards.item(own, "__getitems__"):
+            raise Declined("it has its own __getitems__")
+        if type(method := special_method(kind, "__getitem__")) is not types.FunctionType:
+            raise Declined("its __getitem__ is not written in Python")
+        self._dataset, self._method = dataset, method
+        self._callees = Callees(defining_module(method).partition(".")[0], DISPATCHER)
+        self._pause = self._to_skip = 0  # batches. Threads may safely race for these.
+        followed = self._callees.followed(method)
+        if followed is None:
+            raise Declined(_OWN_CODE)
+        if isinstance(rewritten := followed.rewritten(method), str):
+            raise Declined(f"{_OWN_CODE}, and cannot be read: {rewritten}")
+
+    def __len__(self) -> int:
+        return len(self._dataset)
+
+    def findings(self) -> list[Finding]:
+        return survey(self._method, self._dataset, self._callees)
+
+    def read(self, indices: Any, request: BatchRequest | None) -> Batch:
+        """Takes the very index objects that the dataset would get."""
+        if type(indices) is not list:
+            indices = index_tools.as_given(indices)
+        dataset = self._dataset
+        if self._to_skip > 0:
+            self._to_skip, cause = self._to_skip - 1, _OWN_CODE
+        elif not (cause := unusual_settings() or "a debugger is attached" * source.is_watched()):
+            return self._redirected(indices, request)
+        self._count_fallback(cause)
+        return [dataset[index] for index in indices]
+
+    def _count_fallback(self, cause: str) -> None:
+        fallbacks.count("batch not built in place", f"{type(self._dataset).__name__}: {cause}")
+
+    def _redirected(self, indices: Sequence[object], request: BatchRequest | None) -> Batch:
+        dataset, method, uses = self._dataset, self._method, self._callees.uses
+        followed = self._callees.followed(method)
+        assert followed is not None
+        needs_pixels = ""
+        with Assembly(len(indices), request) as assembly:
+            for index in indices:
+                followed.idle_calls = 0
+                with session_for(self._callees) as session:
+                    try:
+                        box = [follow(method, (dataset, index), {})()]
+                    except Exception as error:
+                        add_context(
+                            error, f"while loading index {index!r} of {type(dataset).__name__}"
+                        )
+                        raise
+                    assembly.add(box, session)
+                needs_pixels = session.needs_pixels or needs_pixels
+            batch = assembly.finish()
+        if needs_pixels:
+            fallbacks.count(ONE_BY_ONE, f"{type(dataset).__name__} {needs_pixels}")
+        has_gained = assembly.has_gained or self._callees.uses != uses
+        if not has_gained:
+            self._count_fallback(_OWN_CODE)
+        self._to_skip = self._pause = 0 if has_gained else min(4 * self._pause or 4, _LONGEST_PAUSE)
+        return batch
