@@ -146,7 +146,7 @@ def test_lost_fast_path_is_counted_with_its_cause(caplog):
     patch = mock.patch.object(Table, "__getitem__", lambda self, index: index)
     with caplog.at_level("INFO", "fastcollate"), patch:
         list(fast)
-    assert counts.fallbacks("batch not built in place") == 2
+    assert counts.fallbacks("batch not built in place") == 1
     assert "Table: its own code makes each sample" in caplog.text
 
 

@@ -11,6 +11,7 @@ from .._batch.columns import Indices
 from .._collate.request import BatchRequest
 from .._errors import Declined
 from .._guards import Guards
+from .._memory import fallbacks
 from . import resolver
 from .columns import ArrayReader
 from .indices import as_given, is_array
@@ -62,6 +63,10 @@ def find_reader(dataset: object, guards: Guards) -> Reader:
     raise UnknownDataset("its own code makes each sample")
 
 
+def _runs_users_code(reader: Reader | None) -> bool:
+    return reader is not None and reader.runs_users_code
+
+
 class _Choice(NamedTuple):
     leaf: object  # which keeps its id its own
     guards: Guards
@@ -100,6 +105,10 @@ class LeafReaders:
             choice = _Choice(leaf, guards, self._find(leaf, guards))
         except Declined as declined:
             choice = _Choice(leaf, guards, None, str(declined), declined.advice)
+        before = self._choices.get(id(leaf), choice).reader
+        if _runs_users_code(choice.reader) and before is not None and not before.runs_users_code:
+            cause = f"{type(leaf).__name__}: its own code makes each sample"
+            fallbacks.count("batch not built in place", cause)
         self._choices[id(leaf)] = choice
         return choice
 

@@ -57,14 +57,12 @@ class CodeReader(Reader):
             indices = index_tools.as_given(indices)
         dataset = self._dataset
         if self._to_skip > 0:
-            self._to_skip, cause = self._to_skip - 1, _OWN_CODE
-        elif not (cause := unusual_settings() or "a debugger is attached" * source.is_watched()):
+            self._to_skip -= 1
+        elif cause := unusual_settings() or "a debugger is attached" * source.is_watched():
+            fallbacks.count("batch not built in place", f"{type(dataset).__name__}: {cause}")
+        else:
             return self._redirected(indices, request)
-        self._count_fallback(cause)
         return [dataset[index] for index in indices]
-
-    def _count_fallback(self, cause: str) -> None:
-        fallbacks.count("batch not built in place", f"{type(self._dataset).__name__}: {cause}")
 
     def _redirected(self, indices: Sequence[object], request: BatchRequest | None) -> Batch:
         dataset, method, uses = self._dataset, self._method, self._callees.uses
@@ -88,7 +86,5 @@ class CodeReader(Reader):
         if needs_pixels:
             fallbacks.count(ONE_BY_ONE, f"{type(dataset).__name__} {needs_pixels}")
         has_gained = assembly.has_gained or self._callees.uses != uses
-        if not has_gained:
-            self._count_fallback(_OWN_CODE)
         self._to_skip = self._pause = 0 if has_gained else min(4 * self._pause or 4, _LONGEST_PAUSE)
         return batch
