@@ -17,6 +17,7 @@ from .._compat import transforms
 from .._errors import Declined
 from .._guards import Guards, defining_module
 from .._images.pipeline import Pipeline
+from .._images.transform import Transform
 from .pending import Twin
 from .rewriting import Rewritten, rewrite
 from .source import source_of
@@ -25,12 +26,13 @@ from .source import source_of
 _FOLLOWED_MODULES = (
     *("torchvision.datasets.", "torchvision.transforms.transforms"),
     *("timm.data.dataset", "torch.utils.data.dataset"),
+    "fastcollate._bench.",  # whose datasets stand for a user's
 )
 _NEVER_FOLLOWED = {
     *("PIL", "cv2", "fastcollate", "numpy", "pandas", "scipy", "torch", "torchvision"),
     *sys.stdlib_module_names,
 }
-_STEP_PACKAGES = "torchvision", "timm", "fastcollate"
+_STEP_PACKAGES = "torchvision", "timm"
 _PATIENCE = 32  # calls in a row that have touched no image
 _RETRY = 512  # One call in so many is still followed after that.
 _MOST_KEPT = 256
@@ -154,7 +156,10 @@ class Callees:
         entry = self._pipelines.get(key := id(step))
         if entry is not None and entry[0].hold():
             return entry[1]
-        if type(step).__module__.partition(".")[0] not in _STEP_PACKAGES or step is self._step:
+        is_step = (
+            type(step).__module__.partition(".")[0] in _STEP_PACKAGES or type(step) is Transform
+        )
+        if not is_step or step is self._step:
             return None
         if not at_first_sight and self._seen.get(key) is not step:
             self._seen[key] = step
