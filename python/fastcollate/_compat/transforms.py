@@ -72,6 +72,11 @@ def release_file(image: Any) -> None:
     image.fp = None
 
 
+def forbid_drafts(image: Any) -> None:
+    """Makes an opened JPEG ignore ``draft``, as a loaded one does. It is decoded at full scale."""
+    image.decoderconfig = 1, 0
+
+
 def paste_into_array(
     image: Any, corner: tuple[int, ...], size: tuple[int, int]
 ) -> NDArray[np.uint8]:

@@ -8,7 +8,8 @@ from .._compat import libraries
 from .._errors import Declined
 from .._guards import Guards
 from .._readers.protocol import Reader
-from .._tables.hugging_face import TRANSFORMED, HuggingFaceReader
+from .._tables.hugging_face import HuggingFaceReader, is_transformed
+from .transformed_datasets import TransformedReader
 
 
 def reader_for(dataset: object, guards: Guards) -> Reader | None:
@@ -18,10 +19,9 @@ def reader_for(dataset: object, guards: Guards) -> Reader | None:
     keeps = guards.keeps_methods(type(dataset), Dataset, *methods)
     if not keeps or any(guards.item(vars(dataset), name) for name in methods):
         raise Declined("its class has its own way to load")
-    if (reader := HuggingFaceReader(dataset, None, guards)).is_transformed:
-        advice = "If the transform draws no random numbers, Dataset.map would do its work once."
-        raise Declined(TRANSFORMED, advice)
-    return reader
+    if is_transformed(dataset):
+        return TransformedReader(dataset, guards)
+    return HuggingFaceReader(dataset, None, guards)
 
 
 def copying_methods(dataset: object) -> Collection[str]:

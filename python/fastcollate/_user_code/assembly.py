@@ -22,12 +22,15 @@ from .pending import Pending
 class Assembly:
     """Takes a batch's samples in order. As a context manager, it leaves no task running.
 
+    Args:
+        owns_samples: Whether nothing but the caller's box refers to each sample.
+
     Attributes:
         has_gained: Whether an image has waited, or a large array has gone to its row early.
     """
 
-    def __init__(self, count: int, request: BatchRequest | None) -> None:
-        self._count, self._request = count, request
+    def __init__(self, count: int, request: BatchRequest | None, owns_samples: bool = True) -> None:
+        self._count, self._request, self._owns_samples = count, request, owns_samples
         self._target = request.target() if request else scratch()
         self._tasks = TaskQueue(RowThreadPool(min(self._target.threads, count)))
         self._samples: list[object] = []
@@ -59,7 +62,7 @@ class Assembly:
         del leaves
         if waiting:
             self._add_images(row, waiting)
-        if row == 0 and self._request is not None and self._count > 1:
+        if row == 0 and self._request is not None and self._count > 1 and self._owns_samples:
             self._large = LargeFields(box[0], paths, self._count, self._request)
         if self._large is not None and self._large.paths:
             session.forget()

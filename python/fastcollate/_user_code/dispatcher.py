@@ -257,7 +257,7 @@ class _Dispatcher:
         return container
 
     @staticmethod
-    def container(value: object) -> object:
+    def container(value: object) -> Any:
         """Returns what to iterate over or to unpack, where the members will be held."""
         return value if id(value) in _current.session.by_id else _real(value)
 
