@@ -7,7 +7,6 @@ import site
 import sys
 import sysconfig
 import types
-import weakref
 from collections.abc import Callable
 from typing import Any, cast
 
@@ -36,6 +35,7 @@ _STEP_PACKAGES = "torchvision", "timm"
 _PATIENCE = 32  # calls in a row that have touched no image
 _RETRY = 512  # One call in so many is still followed after that.
 _MOST_KEPT = 256
+_FREE_PIPELINES = 32
 
 
 # Each returns None for a function that it does not know. It notes what it has relied on.
@@ -105,7 +105,7 @@ class Callees:
         self._followed: dict[int, tuple[types.CodeType, Followed | None]] = {}
         self._twins: dict[types.FunctionType, tuple[Guards, Twin | None]] = {}
         self._pipelines: dict[int, tuple[Guards, Pipeline]] = {}
-        self._seen = weakref.WeakValueDictionary[int, Any]()
+        self._credit = _FREE_PIPELINES * _RETRY  # in calls, of which building one costs `_RETRY`
         self.uses = 0  # how often redirected code has opened or transformed an image
         self.by_copy: dict[int, Followed] = {}  # by the id of the rewritten code
 
@@ -148,10 +148,11 @@ class Callees:
 
         return self.twin(cast(types.FunctionType, ImageOps.invert)) is not None
 
-    def pipeline(self, step: Any, at_first_sight: bool = False) -> Pipeline | None:
-        """Returns the pipeline of a library's transform, from its second call on.
+    def pipeline(self, step: Any) -> Pipeline | None:
+        """Returns the pipeline of a library's transform, or None if the object is to be called.
 
-        A transform that is built anew for each sample would never repay the building of one.
+        A transform that is built or edited for each sample would never repay the building of one.
+        So only the first few are free, and after those we build one now and then.
         """
         entry = self._pipelines.get(key := id(step))
         if entry is not None and entry[0].hold():
@@ -161,13 +162,10 @@ class Callees:
         )
         if not is_step or step is self._step:
             return None
-        if not at_first_sight and self._seen.get(key) is not step:
-            self._seen[key] = step
+        self._credit = min(self._credit + 1, _FREE_PIPELINES * _RETRY)
+        if self._credit < _RETRY:
             return None
-        self._seen.pop(key, None)  # One that is edited for each sample then stays as it is.
-        self._pipelines.pop(key, None)
-        if entry is not None and not at_first_sight:
-            return None
+        self._credit -= _RETRY
         guards = Guards()
         guards.attribute(step, "__class__")  # which keeps its id its own
         if len(self._pipelines) >= _MOST_KEPT:

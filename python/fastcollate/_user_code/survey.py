@@ -148,7 +148,7 @@ class _Survey:
             if twin.role is not Role.MEASURES:
                 (self.openings if twin.role is Role.OPENS else self.recordings).append(place)
             return twin.role is not Role.MEASURES
-        if (pipeline := self._callees.pipeline(callee, at_first_sight=True)) is not None:
+        if (pipeline := self._callees.pipeline(callee)) is not None:
             self.pipelines.append(pipeline)
             self.recordings.append(place)
             return True
