@@ -111,6 +111,10 @@ class _Scalars(threading.local):
         """Returns what ``torch.rand(())`` would."""
         return self._tensors[1].uniform_().item()
 
+    def between(self, low: float, high: float) -> torch.Tensor:
+        """Returns a tensor like ``torch.empty(()).uniform_(low, high)``, until the next draw."""
+        return self._tensors[1].uniform_(low, high)
+
     def at_most(self, probability: float) -> bool:
         """Returns what ``torch.rand(()) <= probability`` would."""
         return self.fraction() <= float(np.float32(probability))

@@ -1,6 +1,7 @@
 """Recorders for torchvision's commonest geometric steps, which also have native planners."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +18,8 @@ from ..._images.resizing import Resizer
 from ..._images.steps import Recorder, draw
 from .functions import functions_of
 from .moves import Moves, Padding, integers, scaled_size
+
+_CROP_ATTEMPTS = 10
 
 
 class Geometry(Moves):
@@ -141,21 +144,27 @@ def _random_resized_crop(geometry: Geometry) -> Recorder:
         raise Declined("has an unusual scale or ratio")
     ratio = float(min(step.ratio)), float(max(step.ratio))
 
+    logarithms = getattr(step, transforms.LOG_RATIO, torch.log(torch.tensor(step.ratio)))
+    bounds = *map(float, step.scale), *logarithms.tolist()
+
+    def rectangle(rows: int, cols: int) -> tuple[int, int, Size]:
+        """Makes the library's draws, in a quarter of the time of its own function."""
+        for _ in range(_CROP_ATTEMPTS):
+            area = rows * cols * draw.between(*bounds[:2]).item()
+            aspect = draw.between(*bounds[2:]).exp_().item()
+            height, width = round(math.sqrt(area / aspect)), round(math.sqrt(area * aspect))
+            if 0 < height <= rows and 0 < width <= cols:
+                return draw.below(rows - height + 1), draw.below(cols - width + 1), (height, width)
+        height = round(cols / ratio[0]) if cols / rows < ratio[0] else rows
+        width = round(rows * ratio[1]) if cols / rows > ratio[1] else cols
+        return (rows - height) // 2, (cols - width) // 2, (height, width)
+
     def record(recipe: Recipe) -> None:
         if min(recipe.size[1] / ratio[0], recipe.size[0] * ratio[1]) <= 0.5:
             raise Declined("may cut an empty crop from so small an image")
-        if geometry.is_v2:
-            drawn = transforms.parameter_function(step)([DeferredImage(recipe)])
-            top, left, height, width = map(drawn.__getitem__, ("top", "left", "height", "width"))
-        else:
-            top, left, height, width = step.get_params(
-                DeferredImage(recipe), step.scale, step.ratio
-            )
-        geometry.crop(recipe, top, left, (height, width))
+        geometry.crop(recipe, *rectangle(*recipe.size))
         resizer.record(recipe, size)
 
-    logarithms = getattr(step, transforms.LOG_RATIO, torch.log(torch.tensor(step.ratio)))
-    bounds = *map(float, step.scale), *logarithms.tolist()
     name, arguments = "random_resized_crop", resizer.arguments
     shortcut = PlannerStep(name, size, *arguments, ratio=ratio, bounds=bounds)
     return Recorder(record, None if resizer.cause else shortcut)
