@@ -161,7 +161,7 @@ EDITS = {
     "size": "width, height = image.size\nimage = image.crop((1, 2, width - 3, height))",
     "methods": "image = image.resize((50, 40)).rotate(random.random() * 20)",
     "blur": "image = image.filter(ImageFilter.GaussianBlur(radius=random.uniform(0.1, 2)))",
-    "ops": "if random.random() < 0.7:\n    image = ImageOps.solarize(image, 100)",
+    "ops": "if random.random() < 0.7:\n    image = ImageOps.solarize(ImageOps.posterize(image, 5))",
     "functional": "image = TF.adjust_gamma(TF.hflip(image), 0.8) if image is not None else None",
     "isinstance": "assert isinstance(image, Image.Image)",
     "fresh step": "image = v1.ColorJitter(0.3, 0.3)(image)",
@@ -315,11 +315,14 @@ def folders(root):
         "preset": lambda: folder(Preset()),
         "own steps": lambda: folder(own),
         "views": lambda: Wrapper(folder(), lambda x: [own(x), own(x)]),
+        "views in a folder": lambda: folder(lambda x: [own(x), own(x)]),
         "joined": lambda: ConcatDataset([folder(training()), Wrapper(folder(), Preset())]),
     }
 
 
-@pytest.mark.parametrize("name", ["wrapper", "subclass", "preset", "own steps", "views", "joined"])
+@pytest.mark.parametrize(
+    "name", ["wrapper", "subclass", "preset", "own steps", "views", "views in a folder", "joined"]
+)
 def test_datasets_and_callables_around_others_are_fast(root, name):
     assert_is_fast(folders(root)[name])
 

@@ -16,7 +16,7 @@ from .._batch.row_threads import RowThreadPool, TaskQueue
 from .._errors import add_context
 from .._memory import fallbacks
 from . import executor, pillow, planner
-from .deferred import ONE_BY_ONE, realized
+from .deferred import ONE_BY_ONE, holds_only_private_images, realized
 from .kinds import Kind
 from .pipeline import Pipeline, unusual_settings
 from .recipe import Recipe, Source
@@ -152,7 +152,9 @@ class ImageBatch:
 
     def _run_row(self, row: int, pipeline: Pipeline, value: object, may_wait: bool) -> None:
         recipe, results = pipeline.record(value), self.results
-        if not isinstance(recipe, Recipe):
+        if holds_only_private_images(recipe):
+            results.add_views(row, recipe)
+        elif not isinstance(recipe, Recipe):
             results.keep(row, realized(recipe) if pipeline.has_shadows else recipe)
         elif recipe.source is value and may_wait:
             results.add(row, recipe)

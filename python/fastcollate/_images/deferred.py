@@ -153,6 +153,16 @@ def type_of(value: object) -> type:
     return type(recipe.source.load())
 
 
+def holds_only_private_images(value: object) -> bool:
+    """Returns whether this is a sequence of deferred images whose sources nothing else reaches."""
+    if type(value) not in (tuple, list):
+        return False
+    recipes = [each.recipe if isinstance(each, Deferred) else None for each in value]
+    return bool(recipes) and all(
+        recipe and recipe.source.is_private and recipe.origin is None for recipe in recipes
+    )
+
+
 def realized(value: Any) -> Any:
     """Returns the value with the real images in place of any deferred ones, at any depth."""
     if isinstance(value, Deferred):

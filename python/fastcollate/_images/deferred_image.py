@@ -219,7 +219,8 @@ def _image_op(name: str) -> Callable[..., object]:
     (kernel, names), original = kernels.IMAGE_OPS[name], getattr(ImageOps, name)
 
     def twin(image: object, /, *arguments: object, **options: object) -> object:
-        if (*names[: len(arguments)], *options) == names and len(arguments) <= len(names):
+        count = len(arguments) + len(options)
+        if count <= len(names) and (*names[: len(arguments)], *options) == names[:count]:
             recipe = recipe_of(image)
             if recipe is not None and recipe.table.kind.form is Pillow:
                 with contextlib.suppress(Declined):

@@ -14,6 +14,7 @@ from .._batch.row_threads import TaskQueue
 from .._collate.request import BatchRequest
 from .._compat import collation
 from . import executor
+from .deferred import realized
 from .kinds import Kind, Size, inspect
 from .recipe import Erasure, Recipe
 
@@ -67,6 +68,10 @@ class ImageRows:
         if self._pixels >= _LEAST_TASK_PIXELS:
             self._tasks.add(functools.partial(self._render, self._jobs, executor.ONE_THREAD))
             self._jobs, self._pixels = [], 0
+
+    def add_views(self, row: int, views: object) -> None:
+        """Has a task make the deferred images of one sample real."""
+        self._tasks.add(lambda: self.others.__setitem__(row, realized(views)))
 
     def execute_now(self, row: int, recipe: Recipe) -> None:
         """Executes a recipe whose source may change. A view of that source stays one."""
