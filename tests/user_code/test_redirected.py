@@ -188,6 +188,7 @@ TRAPS = {
     "draws on it": "draw(image)",
     "draws on an alias": "other = image\nfirst = image.copy()\ndraw(other)\nself.log.append(first)",
     "draws in a step": "v1.Compose([v1.RandomHorizontalFlip(), draw])(image)",
+    "draws in an argument": "image = image.crop((0, 0, 50, draw(image).height))",
     "type": "self.log.append((type(image), image.__class__, getattr(image, 'format', 0)))",
     "keeps it": "self.log.append(image)",
     "keeps a list": "held = [image, (image,)]\nself.log.append(held)\nassert held[0] is held[1][0]",

@@ -11,14 +11,14 @@ import threading
 import types
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from .._images.deferred import Deferred, type_of
+from .._images.deferred import type_of
 from .._images.pipeline import Pipeline
 from .callees import Callees, is_called_plainly
-from .pending import RECORDED_METHODS, Pending, PrivateContainers, Role, Twin
+from .pending import Pending, PrivateContainers, Role, Twin
 from .source import function_with
 
 _Arguments = tuple[Any, ...]
@@ -89,7 +89,7 @@ def _real(value: Any) -> Any:
     return session.made_real(value)
 
 
-def _as_it_is(function: Any, arguments: _Arguments, options: _Options) -> _Choice:
+def _as_it_is(function: Any, arguments: _Arguments, options: _Options) -> partial[object]:
     if options:
         options = {name: _real(value) for name, value in options.items()}
     return partial(function, *map(_real, arguments), **options)
@@ -143,6 +143,20 @@ def _by_pipeline(pipeline: Pipeline, arguments: _Arguments) -> _Choice:
     return run
 
 
+class _Method(NamedTuple):
+    """A method of a pending value. It is looked up late, since an argument may edit the image."""
+
+    owner: Pending
+    name: str
+
+
+def _by_method(method: _Method, arguments: _Arguments, options: _Options) -> _Choice:
+    (owner, name), given = method, _as_it_is(_recording, arguments, options)
+    if owner.has_method(name) and (not owner.is_image or _current.session.callees.trusts_pillow()):
+        return partial(_recording, owner.method(name), *given.args, **given.keywords)
+    return choose(getattr(_real(owner), name), given.args, given.keywords)
+
+
 def follow(function: types.FunctionType, arguments: _Arguments, options: _Options) -> _Choice:
     """Returns a call of the function's redirected copy, or of the function itself."""
     session = _current.session
@@ -190,9 +204,9 @@ def choose(function: Any, arguments: _Arguments, options: _Options) -> _Choice:
     kind, callees = type(function), _current.session.callees
     if kind is types.BuiltinFunctionType:
         return _builtin(function, arguments, options)
+    if kind is _Method:
+        return _by_method(function, arguments, options)
     if kind is types.MethodType:
-        if isinstance(function.__self__, Deferred):
-            return _as_it_is(partial(_recording, function), arguments, options)
         return choose(function.__func__, (function.__self__, *arguments), options)
     if kind is types.FunctionType:
         if (twin := callees.twin(function)) is not None:
@@ -277,12 +291,8 @@ class _Dispatcher:
     def receiver(value: object, name: str) -> object:
         """Returns the object whose method is about to be called."""
         if isinstance(value, Pending):
-            if (
-                name in RECORDED_METHODS
-                and value.is_image
-                and _current.session.callees.trusts_pillow()
-            ):
-                return value.deferred()
+            if value.has_method(name):
+                return types.SimpleNamespace(**{name: _Method(value, name)})
         elif name == "append" and type(value) is list:
             return value
         return _real(value)

@@ -57,6 +57,14 @@ class Pending:
         """Returns whether that attribute of `measurable` is the real image's."""
         return name in (_IMAGE_ATTRIBUTES if self.is_image else _TENSOR_ATTRIBUTES)
 
+    def has_method(self, name: str) -> bool:
+        """Returns whether `method` can stand for that method of the real value."""
+        return self.is_image and name in RECORDED_METHODS
+
+    def method(self, name: str) -> Any:
+        """Returns a function that does what the method does, and may return a deferred image."""
+        return getattr(self.deferred(), name)
+
     @property
     def is_image(self) -> bool:
         """Whether it stands for a PIL image that has not been made."""
