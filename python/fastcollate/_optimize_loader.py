@@ -1,10 +1,11 @@
 """`optimize`."""
 
 import functools
-from typing import Any, TypeVar, cast
+from collections.abc import Callable, ValuesView
+from typing import Any, Protocol, TypeVar, overload
 
 from torch.utils import data as torch_data
-from torch.utils.data import IterableDataset
+from torch.utils.data import Dataset, IterableDataset
 
 from ._collate.field import type_name
 from ._dataloader import DataLoader
@@ -16,29 +17,89 @@ _Sample = TypeVar("_Sample")
 _HARMLESS = ("__init__", "__repr__", "__str__", "__class_getitem__", "__annotate_func__")
 
 
-def optimize(
-    loader: torch_data.DataLoader[_Sample], *, explain: bool = False
-) -> DataLoader[_Sample]:
-    """Returns a faster loader with the same arguments, sampler, batches and random draws.
+class _Indexable(Protocol):
+    def __getitem__(self, index: Any, /) -> object: ...
 
-    A dataset or collate function that it knows is replaced by a native one. In any other collate
-    function, the large copies become native. It loads nothing, draws no random number, and leaves
-    `loader` as it is. The gain lies in the result's ``dataset`` and ``collate_fn``, so it survives
-    a framework that builds its own loader from those.
+
+_Dataset = TypeVar("_Dataset", bound=_Indexable)
+
+
+def _also_named_loader(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Keeps ``optimize(loader=...)`` working, and out of the signature."""
+
+    @functools.wraps(function)
+    def call(*arguments: object, **options: object) -> object:
+        if "loader" in options and not arguments:
+            arguments = (options.pop("loader"),)
+        return function(*arguments, **options)
+
+    return call
+
+
+@overload
+def optimize(
+    loader_or_dataset: torch_data.DataLoader[_Sample], *, explain: bool = False
+) -> DataLoader[_Sample]: ...
+
+
+@overload
+def optimize(loader_or_dataset: _Dataset, *, explain: bool = False) -> _Dataset: ...
+
+
+@overload
+def optimize(
+    *, loader: torch_data.DataLoader[_Sample], explain: bool = False
+) -> DataLoader[_Sample]: ...
+
+
+@_also_named_loader
+def optimize(loader_or_dataset: object, *, explain: bool = False) -> object:
+    """Returns a faster loader or dataset, with the same batches and random draws.
+
+    For a loader, the result has the same arguments and sampler. A dataset or collate function that
+    it knows is replaced by a native one. In any other collate function, the large copies become
+    native. The gain lies in the result's ``dataset`` and ``collate_fn``, so it survives a framework
+    that builds its own loader from those.
+
+    For a dataset, the result is one to give to code that builds its own loader. Its attributes and
+    methods are the original's.
+
+    It loads nothing, draws no random number, and leaves its argument as it is.
 
     Args:
-        loader: Torch's loader or ours.
+        loader_or_dataset: Torch's loader, ours, or a dataset. A loader may also be passed as
+            ``loader=``.
         explain: Print the plan: for each part, what runs natively, what does not, and the one
             change that would gain most.
 
     Returns:
-        A `fastcollate.DataLoader`. But if the class of `loader` has methods of its own, such as
-            ``__iter__``, then `loader` itself, which gains no ``state_dict``.
+        For a loader, a `fastcollate.DataLoader`. But if its class has methods of its own, such as
+            ``__iter__``, then the loader itself, which gains no ``state_dict``. For a dataset, a
+            proxy of it, or the dataset itself if it is a stream or has nothing to gain.
     """
-    if not isinstance(loader, torch_data.DataLoader):
-        raise ArgumentTypeError(
-            f"expected a DataLoader, got {type_name(loader)}.{_what_to_pass(loader)}"
-        )
+    if isinstance(loader_or_dataset, torch_data.DataLoader):
+        return _optimize_loader(loader_or_dataset, explain)
+    advice = _what_to_pass(loader_or_dataset)
+    if isinstance(loader_or_dataset, Dataset) or (_is_indexable(loader_or_dataset) and not advice):
+        return _optimize_dataset(loader_or_dataset, explain)
+    raise ArgumentTypeError(
+        f"expected a DataLoader or a dataset, got {type_name(loader_or_dataset)}.{advice}"
+    )
+
+
+def _is_indexable(value: object) -> bool:
+    return hasattr(type(value), "__getitem__") and not isinstance(value, (str, bytes))
+
+
+def _optimize_dataset(dataset: Any, explain: bool) -> object:
+    plan = Plan(torch_data.DataLoader(dataset))
+    if explain:
+        print(plan.dataset_explanation())
+    faster = plan.standalone_dataset()
+    return dataset if faster is None else faster
+
+
+def _optimize_loader(loader: torch_data.DataLoader[Any], explain: bool) -> object:
     if own := _own_methods(type(loader)):
         if explain:
             print(
@@ -46,7 +107,7 @@ def optimize(
                 f"{', '.join(own[:3])}.\n  to gain most: If a framework made it from a loader of "
                 "yours, optimize that one first."
             )
-        return cast("DataLoader[_Sample]", loader)
+        return loader
     plan = Plan(loader)
     if explain:
         print(plan.explanation())
@@ -60,11 +121,19 @@ def _what_to_pass(wrapper: object) -> str:
             return f"\nOptimize the loader inside it: x.{name} = fastcollate.optimize(x.{name})."
     if hasattr(type(wrapper), "get_train_dataloader"):
         return (
-            "\nIt builds its own loader. Make fast = fastcollate.optimize(DataLoader(dataset, "
-            "collate_fn=collator)), and give it fast.dataset and fast.collate_fn."
+            "\nIt builds its own loader. Give it fastcollate.optimize(dataset). For its collator "
+            "to be native too, which a table needs, make fast = fastcollate.optimize(DataLoader("
+            "dataset, collate_fn=collator)), and give it fast.dataset and fast.collate_fn."
         )
     if hasattr(type(wrapper), "train_dataloader"):
-        return "\nOptimize the loader that you give it, or that train_dataloader() returns."
+        return (
+            "\nOptimize the dataset or the loader that you give it, or the loader that "
+            "train_dataloader() returns."
+        )
+    members = wrapper.values() if isinstance(wrapper, dict) else wrapper
+    first = next(iter(members), None) if isinstance(members, (list, tuple, ValuesView)) else None
+    if isinstance(first, (torch_data.DataLoader, Dataset)) or hasattr(type(first), "__getitems__"):
+        return "\nOptimize each of its members."
     return ""
 
 

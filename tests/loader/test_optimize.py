@@ -207,9 +207,9 @@ def test_explain_gives_each_decision_and_what_would_gain_more(capsys):
         assert words in printed
 
 
-def test_anything_but_a_loader_is_refused():
-    with pytest.raises(TypeError, match="expected a DataLoader, got list"):
-        optimize([1])
+def test_anything_but_a_loader_or_a_dataset_is_refused():
+    with pytest.raises(TypeError, match="expected a DataLoader or a dataset, got int"):
+        optimize(1)
 
 
 def test_subset_reaches_past_a_length_that_a_subclass_has_cut():

@@ -59,13 +59,17 @@ def loaders() -> None:
     loader = DataLoader(TensorDataset(torch.ones(2)), collate_fn=fastcollate.pad)
     fast = fastcollate.optimize(loader)
     fast.load_state_dict(fast.state_dict())
-    loader = fast
+    loader = fastcollate.optimize(loader=fast, explain=False)
+    dataset: TensorDataset = fastcollate.optimize(TensorDataset(torch.ones(2)))
+    list(DataLoader(dataset))
+    fastcollate.optimize([1, 2]).append(3)
 
 
 if TYPE_CHECKING:
     fastcollate.tune(fastcollate.DataLoader([1]), memory_limit=np.int64(1 << 30)).best.keys()
 
     # Mistakes must still be found. Strict mypy reports an ignore that is not needed.
+    fastcollate.optimize(3)  # type: ignore[call-overload]
     Stack(mean="0.5")  # type: ignore[arg-type]
     Pad(length=2.5)  # type: ignore[arg-type]
     Pad(side="top")  # type: ignore[arg-type]

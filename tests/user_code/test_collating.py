@@ -299,6 +299,30 @@ def test_function_may_edit_and_resize_its_batch(mode):
     assert_same(dataset.tensors, table(width=40_000).tensors)
 
 
+def pageable(batch):
+    x, y = default_collate(batch)
+    assert not x.is_pinned()  # as under torch
+    return x.neg_(), y
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("option", [{"pin_memory": True}, {"device": "cuda"}])
+def test_result_is_pinned_or_moved_after_the_function(mode, option):
+    dataset = table(width=40_000)
+    function = rebinding if mode == "processes" else pageable  # A forked worker cannot ask CUDA.
+    loader = fastcollate.DataLoader(dataset, 4, collate_fn=function, **MODES[mode], **option)
+    expected = DataLoader(dataset, 4, collate_fn=function)
+    for (x, _), (theirs, _) in zip(fastcollate.optimize(loader), expected, strict=True):
+        assert x.is_cuda if "device" in option else x.is_pinned()
+        assert_same(x.cpu(), theirs)
+
+
+@pytest.mark.slow
+def test_spawned_worker_gives_the_same_batches():
+    assert_equivalent(loader_with(negatives, num_workers=1, multiprocessing_context="spawn"))
+
+
 def test_worker_narrows_mixed_dtypes_and_draws_as_under_torch():
     samples = [(np.ones(3, np.float64 if row % 2 else np.float32), row) for row in range(8)]
     assert_equivalent(loader_with(negatives, samples, num_workers=1), native=False)

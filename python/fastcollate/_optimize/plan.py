@@ -117,19 +117,27 @@ class Plan:
         readers = [reader for reader in readers if reader.runs_users_code] or readers
         return list(dict.fromkeys(each for reader in readers for each in reader.findings()))
 
+    def standalone_dataset(self) -> object | None:
+        """Returns the dataset for a loader that is not ours, or None if that would gain nothing."""
+        if self._obstacle is not None:
+            return None
+        is_proxy = isinstance(self.dataset, Proxy)
+        return self.dataset if is_proxy else proxy_of(self.dataset, self._readers)
+
+    def dataset_explanation(self) -> str:
+        """Returns the first part of `explanation`."""
+        heading = f"dataset: {type(self._loader.dataset).__name__}"
+        return _explained(heading, self._dataset_findings())
+
     def explanation(self) -> str:
         """Returns for each part what runs natively, what does not, and what would gain most."""
-        loader = self._loader
-        parts = {
-            f"dataset: {type(loader.dataset).__name__}": self._dataset_findings(),
-            f"collate_fn: {name_of(loader.collate_fn)}": self._collate_findings,
-        }
-        lines = []
-        for heading, findings in parts.items():
-            lines.append(heading)
-            lines += (
-                f"  {'' if each.is_native else 'not '}native: {each.text}." for each in findings
-            )
-            lines += [f"  to gain most: {each.advice}" for each in findings if each.advice][:1]
+        heading = f"collate_fn: {name_of(self._loader.collate_fn)}"
+        lines = [self.dataset_explanation(), _explained(heading, self._collate_findings)]
         lines.append("loader: a fastcollate.DataLoader with the same arguments and sampler")
         return "\n".join([*lines, f"  to gain most: {_WORKERS}"])
+
+
+def _explained(heading: str, findings: list[Finding]) -> str:
+    lines = [f"  {'' if each.is_native else 'not '}native: {each.text}." for each in findings]
+    advice = [f"  to gain most: {each.advice}" for each in findings if each.advice]
+    return "\n".join([heading, *lines, *advice[:1]])

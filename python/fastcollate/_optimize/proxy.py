@@ -23,6 +23,7 @@ from .._readers.indices import SampledIndices
 from .._readers.leaves import HasReaders, LeafReaders
 from .._readers.protocol import Reader
 from .._user_code.reader import CodeReader
+from .foreign_collate import ForeignCollates
 
 # Python looks these up on the real class. A proxy has those that the original has.
 _OPERATORS = "add sub mul matmul truediv floordiv mod pow lshift rshift and or xor"
@@ -37,6 +38,9 @@ _SPECIAL_METHODS = (
 
 def find_reader(dataset: object, guards: Guards) -> Reader:
     """Returns the reader of any dataset that `optimize` knows, or raises `Declined`."""
+    if isinstance(dataset, Proxy):  # which the user has since put inside another dataset
+        dataset = dataset.__readers__.dataset
+        guards.attribute(dataset, "__class__")
     try:
         return _integrations.reader_for(dataset, guards) or leaves.find_reader(dataset, guards)
     except leaves.UnknownDataset:
@@ -46,16 +50,20 @@ def find_reader(dataset: object, guards: Guards) -> Reader:
 class Proxy(HasReaders):
     """Passes everything on to the dataset of its readers."""
 
-    __slots__ = ()
+    __slots__ = ("__collates__",)
+    __collates__: ForeignCollates
 
     @eager
     def __getitems__(self, indices: Any) -> Any:
-        readers, request = self.__readers__, request_for(*fetching.receiving_collate_fn(self))
+        readers, receiver = self.__readers__, fetching.receiving_collate_fn(self)
+        ours = request_for(*receiver)
+        request = ours or self.__collates__.request_for(*receiver)
         dataset: Any = readers.dataset
         try:
             if not (isinstance(indices, Sized) and len(indices)):
                 raise Declined("the indices are not a list")
-            return readers.read(indices, request)
+            batch = readers.read(indices, request)
+            return batch if request is ours else self.__collates__.handed_over(batch, *receiver)
         except Declined as cause:
             watched = request is None and modes.torch_is_watching()
             detail = f"{type(dataset).__name__}: {modes.WATCHED if watched else cause}"
@@ -138,6 +146,7 @@ def proxy_of(dataset: object, readers: LeafReaders | None = None) -> Any:
     special = (name for name in _SPECIAL_METHODS if _defines(kind, name))
     proxy: object = object.__new__(_proxy_class(kind, tuple(special)))
     object.__setattr__(proxy, "__readers__", readers or LeafReaders(dataset, find_reader))
+    object.__setattr__(proxy, "__collates__", ForeignCollates())
     return proxy
 
 
