@@ -10,7 +10,7 @@ from torch.utils.data import ConcatDataset, DataLoader, Subset, TensorDataset, d
 import fastcollate
 from fastcollate import optimize
 from optimized import epochs
-from support import Numbered, NumberedStream, assert_same, forbid_calls
+from support import NumberedStream, assert_same, forbid_calls
 
 TORCHS = importlib.import_module("torch.utils.data._utils.collate")
 
@@ -30,6 +30,11 @@ def negatives(batch):
 
 def reversing(batch, **_):
     return [torch.stack(each[::-1]) for each in zip(*batch, strict=True)]
+
+
+class Batched(TensorDataset):
+    def __getitems__(self, indices):
+        return indices
 
 
 WAYS = {
@@ -75,6 +80,16 @@ def test_batches_are_pinned_if_the_loader_pins(collate_fn, workers):
     assert_same(actual, batches(table(), **options))
 
 
+def test_patch_that_the_datasets_own_code_makes_sees_real_samples(monkeypatch):
+    class Patching(torch.utils.data.Dataset):
+        def __getitem__(self, index):
+            monkeypatch.setattr(TORCHS, "collate", reversing)
+            return (torch.tensor(index),)
+
+    batch = next(iter(DataLoader(optimize(Patching()), batch_sampler=[[1, 2]])))
+    assert_same(batch, [torch.tensor([2, 1])])
+
+
 def test_direct_call_gets_samples():
     assert_same(optimize(table()).__getitems__([2, 1]), [table()[2], table()[1]])
 
@@ -91,8 +106,11 @@ def test_direct_call_gets_samples():
 def test_patch_to_default_collate_sees_real_samples(patch, monkeypatch):
     fast = optimize(table())
     batches(fast)
-    patch(monkeypatch)
-    assert_same(batches(fast), batches(table()))
+    with monkeypatch.context() as patches:
+        patch(patches)
+        assert_same(batches(fast), batches(table()))
+    forbid_calls(monkeypatch, TensorDataset.__getitem__)
+    assert len(batches(fast)) == 12
 
 
 @pytest.mark.slow
@@ -104,7 +122,7 @@ def test_compiled_loop_gets_the_same_batches():
     assert_same(compiled(DataLoader(optimize(table()), 11)), total(DataLoader(table(), 11)))
 
 
-@pytest.mark.parametrize("dataset", [NumberedStream(), Numbered(), [1, 2], [], {0: "a"}])
+@pytest.mark.parametrize("dataset", [NumberedStream(), Batched(), [1, 2], [], {0: "a"}])
 def test_stream_or_dataset_with_nothing_to_gain_comes_back(dataset):
     assert optimize(dataset) is dataset
 
