@@ -21,7 +21,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from PIL import Image, ImageDraw, ImageFilter, ImageOps
+from PIL import Image, ImageDraw, ImageEnhance, ImageFilter, ImageOps
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset
 
 import fastcollate
@@ -45,6 +45,7 @@ pytestmark = needs_torchvision
 COUNT = 6
 NAMES = {
     **{each.__name__.split(".")[-1]: each for each in (Image, ImageDraw, ImageFilter, ImageOps)},
+    "ImageEnhance": ImageEnhance,
     "io": io,
     "os": os,
     "random": random,
@@ -156,6 +157,8 @@ OPENINGS = {
     "try": "try:\n    image = load(path)\nexcept OSError:\n    return None\nself.log.append(i)",
     "mode": "image = Image.open(path)\nif image.mode != 'RGB':\n    image = image.convert('RGB')",
     "array": "image = Image.fromarray(self.array[i])",
+    "bands": "image = Image.open(path)\nif len(image.getbands()) < 3: image = image.convert('RGB')",
+    "upright": "image = ImageOps.exif_transpose(Image.open(path)).convert('RGB')",
 }
 EDITS = {
     "size": "width, height = image.size\nimage = image.crop((1, 2, width - 3, height))",
@@ -164,6 +167,12 @@ EDITS = {
     "ops": "if random.random() < 0.7:\n    image = ImageOps.solarize(ImageOps.posterize(image, 5))",
     "functional": "image = TF.adjust_gamma(TF.hflip(image), 0.8) if image is not None else None",
     "isinstance": "assert isinstance(image, Image.Image)",
+    "flips": "image = ImageOps.flip(ImageOps.mirror(ImageOps.grayscale(image))).convert('RGB')",
+    "borders": "image = ImageOps.contain(ImageOps.crop(image, 2), (50, 50))",
+    "exif": "image = ImageOps.exif_transpose(image)",
+    "enhance": "image = ImageEnhance.Color(image).enhance(random.uniform(0.5, 1.5))",
+    "enhancer": "contrast = ImageEnhance.Contrast(image)\nimage = contrast.enhance(factor=1.3)",
+    "box": "image = image.crop([0.5, np.float32(1.5), np.int64(30), np.float64(i + 20.5)])",
     "fresh step": "image = v1.ColorJitter(0.3, 0.3)(image)",
 }
 ENDINGS = {
@@ -189,6 +198,10 @@ TRAPS = {
     "draws on an alias": "other = image\nfirst = image.copy()\ndraw(other)\nself.log.append(first)",
     "draws in a step": "v1.Compose([v1.RandomHorizontalFlip(), draw])(image)",
     "draws in an argument": "image = image.crop((0, 0, 50, draw(image).height))",
+    "draws on an enhancer's": "e = ImageEnhance.Color(image)\ndraw(image)\nimage = e.enhance(2)",
+    "keeps an enhancer": "self.log.append(vars(ImageEnhance.Sharpness(image))['image'] is image)",
+    "turns in place": "self.log.append(ImageOps.exif_transpose(image, in_place=True))",
+    "sets a turn": "image.getexif()[274] = 6\nimage = ImageOps.exif_transpose(image)",
     "type": "self.log.append((type(image), image.__class__, getattr(image, 'format', 0)))",
     "keeps it": "self.log.append(image)",
     "keeps a list": "held = [image, (image,)]\nself.log.append(held)\nassert held[0] is held[1][0]",
@@ -251,6 +264,15 @@ def test_generated_methods(root, data):
     parts = data.draw(some(OPENINGS)), *middle, data.draw(some(ENDINGS, LAST_TRAPS))
     version = data.draw(st.sampled_from([v1, v2]))
     assert_alike(lambda: dataset_with("\n".join(parts), root, training(version), HELPERS)())
+
+
+@pytest.mark.parametrize("opening", ["chained", "mode", "upright"])
+def test_exif_orientation_is_applied(root, tmp_path, opening):
+    for number, orientation in enumerate([1, 2, 3, 6, 8, 0]):
+        (exif := Image.Exif())[274] = orientation
+        (tmp_path / f"{number}.jpg").write_bytes(encoded(picture(40, 50), exif=exif))
+    body = f"{OPENINGS[opening]}\n{EDITS['exif']}\nreturn self.transform(image), image"
+    assert_alike(dataset_with(body, tmp_path))
 
 
 def test_damaged_and_missing_files_are_caught_by_the_users_try(root, tmp_path):

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import types
 from collections.abc import Callable
 from typing import Any, cast
@@ -31,6 +32,7 @@ _TURNS = {
     _Way.ROTATE_270: (True, [_Way.FLIP_LEFT_RIGHT]),
     _Way.TRANSVERSE: (True, list(_FLIPS)),
 }
+_INTEGERS, _FLOATS = {int, np.int32, np.int64}, {float, np.float32, np.float64}
 _FILTER_NAMES = {int(each): each.name.lower() for each in Image.Resampling}
 
 
@@ -53,9 +55,17 @@ def _resize(image: Image.Image, operation: Operation) -> Image.Image:
 
 
 def _integers(values: Any, count: int) -> Any:
-    if type(values) not in (tuple, list) or list(map(type, values)) != [int] * count:
+    is_sequence = type(values) in (tuple, list) and len(values) == count
+    if not (is_sequence and _INTEGERS.issuperset(map(type, values))):
         raise Declined("gets something other than integers")
-    return tuple(values)
+    return tuple(map(int, values))
+
+
+def _rounded(box: Any) -> Any:
+    """Returns a box with its floats rounded, as ``crop`` rounds them."""
+    if type(box) not in (tuple, list):
+        return box
+    return [round(each) if type(each) in _FLOATS and math.isfinite(each) else each for each in box]
 
 
 def _recording(record: Callable[..., Recipe]) -> Any:
@@ -84,7 +94,7 @@ def _record_copy(recipe: Recipe, /, *others: object, **options: object) -> Recip
 
 
 def _record_crop(recipe: Recipe, /, box: Any = None, *others: object, **options: object) -> Recipe:
-    (left, top, right, bottom), (height, width) = _integers(box, 4), recipe.size
+    (left, top, right, bottom), (height, width) = _integers(_rounded(box), 4), recipe.size
     _refuse(others, options, not (0 <= left < right <= width and 0 <= top < bottom <= height))
     recipe.add("crop", (bottom - top, right - left), (top, left), _crop)
     return recipe

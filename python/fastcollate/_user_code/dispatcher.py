@@ -152,7 +152,7 @@ class _Method(NamedTuple):
 
 def _by_method(method: _Method, arguments: _Arguments, options: _Options) -> _Choice:
     (owner, name), given = method, _as_it_is(_recording, arguments, options)
-    if owner.has_method(name) and (not owner.is_image or _current.session.callees.trusts_pillow()):
+    if owner.has_method(name) and _current.session.callees.trusts_pillow():
         return partial(_recording, owner.method(name), *given.args, **given.keywords)
     return choose(getattr(_real(owner), name), given.args, given.keywords)
 
@@ -195,6 +195,16 @@ def _builtin(function: Any, arguments: _Arguments, options: _Options) -> _Choice
     return _as_it_is(function, arguments, options)
 
 
+def _construction(kind: type, arguments: _Arguments, options: _Options) -> _Choice:
+    first = arguments[0] if len(arguments) == 1 and not options else None
+    if isinstance(first, Pending) and kind.__module__ == "PIL.ImageEnhance":
+        from .pillow_calls import pending_enhancer
+
+        if _current.session.callees.trusts_pillow() and (enhancer := pending_enhancer(kind, first)):
+            return lambda: enhancer
+    return _as_it_is(kind, arguments, options)
+
+
 def _are_classes(value: object) -> bool:
     return all(map(_are_classes, value)) if type(value) is tuple else isinstance(value, type)
 
@@ -216,14 +226,14 @@ def choose(function: Any, arguments: _Arguments, options: _Options) -> _Choice:
         return choose(function.func, (*function.args, *arguments), function.keywords | options)
     if not callable(function):
         return function  # type: ignore[no-any-return]  # Calling it raises Python's own error.
-    if not isinstance(function, type):
-        if arguments and not options and (pipeline := callees.pipeline(function)) is not None:
-            return _by_pipeline(pipeline, arguments)
-        name = "__call__"
-        if isinstance(function, torch.nn.Module) and is_called_plainly(function):
-            name = "forward"
-        if type(method := special_method(kind, name)) is types.FunctionType:
-            return follow(method, (function, *arguments), options)
+    if isinstance(function, type):
+        return _construction(function, arguments, options)
+    if arguments and not options and (pipeline := callees.pipeline(function)) is not None:
+        return _by_pipeline(pipeline, arguments)
+    is_module = isinstance(function, torch.nn.Module) and is_called_plainly(function)
+    method = special_method(kind, "forward" if is_module else "__call__")
+    if type(method) is types.FunctionType:
+        return follow(method, (function, *arguments), options)
     return _as_it_is(function, arguments, options)
 
 

@@ -15,12 +15,13 @@ from PIL import Image, JpegImagePlugin
 from .. import _core
 from .._compat import transforms
 from .._guards import Guards
-from .._images import deferred_image, patches, pillow
+from .._images import patches, pillow
 from .._images.executor import ONE_THREAD
 from .._images.kinds import CHANNELS, Kind, Pillow
 from .._images.recipe import Recipe, Source
 from .._images.sources import decoder_obstacle, jpeg_source, private_source
 from .pending import Pending, Role, Twin
+from .pillow_calls import RECORDERS
 
 _FROM_THE_HEADER = {"size", "width", "height", "mode", "format"}
 
@@ -165,7 +166,7 @@ def twin_for(function: types.FunctionType, guards: Guards) -> Twin | None:
         return Twin(from_array, Role.OPENS)
     if function is guards.attribute(Image.Image, "convert"):
         return Twin(convert, Role.OPENS)
-    if function not in deferred_image.TWINS:
+    if function not in RECORDERS:
         return None
     patches.guard_pillow(guards)
-    return Twin(deferred_image.TWINS[function], Role.RECORDS)
+    return Twin(RECORDERS[function], Role.RECORDS)

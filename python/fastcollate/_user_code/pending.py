@@ -14,6 +14,7 @@ from .._tree import Path
 _CONTAINERS = list, tuple, dict
 _SCALARS = frozenset({int, float, str, bool, bytes, type(None)})
 _IMAGE_ATTRIBUTES, _TENSOR_ATTRIBUTES = {"size", "width", "height", "mode"}, {"shape", "ndim"}
+MEASURING_METHODS = {"getbands"}
 RECORDED_METHODS = {"convert", "copy", "crop", "filter", "point", "resize", "rotate", "transpose"}
 
 
@@ -59,11 +60,11 @@ class Pending:
 
     def has_method(self, name: str) -> bool:
         """Returns whether `method` can stand for that method of the real value."""
-        return self.is_image and name in RECORDED_METHODS
+        return self.is_image and (name in RECORDED_METHODS or name in MEASURING_METHODS)
 
     def method(self, name: str) -> Any:
         """Returns a function that does what the method does, and may return a deferred image."""
-        return getattr(self.deferred(), name)
+        return getattr(self.measurable() if name in MEASURING_METHODS else self.deferred(), name)
 
     @property
     def is_image(self) -> bool:

@@ -18,7 +18,7 @@ from .._readers.images import step_findings
 from .._readers.protocol import Finding
 from .callees import Callees
 from .dispatcher import special_method
-from .pending import RECORDED_METHODS, Role
+from .pending import MEASURING_METHODS, RECORDED_METHODS, Role
 from .rewriting import body_of
 from .source import place_of, source_of
 
@@ -124,8 +124,8 @@ class _Survey:
         is_method = isinstance(method, ast.Attribute) and self._walk(method.value, scope)
         gets_image = sum(self._walk(each, scope) for each in (*node.args, *node.keywords)) > 0
         name = getattr(method, "attr", getattr(method, "id", ""))
-        if is_method and name in RECORDED_METHODS:
-            return True
+        if is_method and name in (*RECORDED_METHODS, *MEASURING_METHODS, "enhance"):
+            return name not in MEASURING_METHODS
         gives_image = (
             None
             if is_method
@@ -141,7 +141,9 @@ class _Survey:
 
     def visit_callee(self, callee: Any, place: str, gets_image: bool) -> bool | None:
         """Returns whether the call may give an image, or None if its arguments have to be real."""
-        if callee is _UNKNOWN or isinstance(callee, type) or not callable(callee):
+        if isinstance(callee, type):
+            return gets_image if callee.__module__ == "PIL.ImageEnhance" else None
+        if callee is _UNKNOWN or not callable(callee):
             return None
         twin = self._callees.twin(callee) if type(callee) is types.FunctionType else None
         if twin is not None:
