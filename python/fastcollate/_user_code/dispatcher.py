@@ -10,7 +10,7 @@ import operator
 import threading
 import types
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import partial, partialmethod
 from typing import Any, NamedTuple
 
 import torch
@@ -20,6 +20,7 @@ from .._images.pipeline import Pipeline
 from .callees import Callees, is_called_plainly
 from .pending import Pending, PrivateContainers, Role, Twin
 from .source import function_with
+from .tensor_methods import OPERATORS
 
 _Arguments = tuple[Any, ...]
 _Options = dict[str, Any]
@@ -125,7 +126,8 @@ def _by_twin(twin: Twin, function: Any, arguments: _Arguments, options: _Options
         first = arguments[0]
         image = first.measurable() if isinstance(first, Pending) else _real(first)
         return _as_it_is(partial(function, image), arguments[1:], options)
-    is_pure = function.__name__ == "normalize" and len(arguments) < 4 and "inplace" not in options
+    in_place = arguments[3] if len(arguments) > 3 else options.get("inplace", False)
+    is_pure = function.__name__ == "normalize" and in_place is False
     image = _for_recording(arguments[0], is_pure)
     return _as_it_is(partial(_recording, twin.function, image), arguments[1:], options)
 
@@ -155,6 +157,20 @@ def _by_method(method: _Method, arguments: _Arguments, options: _Options) -> _Ch
     if owner.has_method(name) and _current.session.callees.trusts_pillow():
         return partial(_recording, owner.method(name), *given.args, **given.keywords)
     return choose(getattr(_real(owner), name), given.args, given.keywords)
+
+
+class _Operand:
+    """A pending tensor on one side of an operator that has a number on its other side."""
+
+    def __init__(self, owner: Pending) -> None:
+        self._owner = owner
+
+    def operate(self, name: str, number: float) -> object:
+        return _by_method(_Method(self._owner, name), (number,), {})()
+
+
+for _name in OPERATORS:
+    setattr(_Operand, _name, partialmethod(_Operand.operate, _name))
 
 
 def follow(function: types.FunctionType, arguments: _Arguments, options: _Options) -> _Choice:
@@ -197,6 +213,9 @@ def _builtin(function: Any, arguments: _Arguments, options: _Options) -> _Choice
 
 def _construction(kind: type, arguments: _Arguments, options: _Options) -> _Choice:
     first = arguments[0] if len(arguments) == 1 and not options else None
+    is_copy = (kind is list or kind is tuple) and id(first) in _current.session.by_id
+    if is_copy or (kind is dict and not arguments):
+        return lambda: DISPATCHER.private(kind(*arguments, **options))
     if isinstance(first, Pending) and kind.__module__ == "PIL.ImageEnhance":
         from .pillow_calls import pending_enhancer
 
@@ -305,6 +324,13 @@ class _Dispatcher:
                 return types.SimpleNamespace(**{name: _Method(value, name)})
         elif name == "append" and type(value) is list:
             return value
+        return _real(value)
+
+    @staticmethod
+    def operand(value: object) -> object:
+        """Returns the object to add, subtract, multiply or divide with a literal number."""
+        if isinstance(value, Pending) and value.has_method("__add__"):
+            return _Operand(value)
         return _real(value)
 
     @staticmethod

@@ -1,6 +1,7 @@
 """The values that stand for images in the user's code, and the containers that hold them."""
 
 import enum
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -10,10 +11,14 @@ from .._images.kinds import Pillow
 from .._images.recipe import Recipe
 from .._images.sharing import with_shared_work_done
 from .._tree import Path
+from .tensor_methods import call_tensor_method, has_tensor_method
 
 _CONTAINERS = list, tuple, dict
 _SCALARS = frozenset({int, float, str, bool, bytes, type(None)})
-_IMAGE_ATTRIBUTES, _TENSOR_ATTRIBUTES = {"size", "width", "height", "mode"}, {"shape", "ndim"}
+_IMAGE_ATTRIBUTES, _TENSOR_ATTRIBUTES = (
+    {"size", "width", "height", "mode"},
+    {"shape", "ndim", "dtype"},
+)
 MEASURING_METHODS = {"getbands"}
 RECORDED_METHODS = {"convert", "copy", "crop", "filter", "point", "resize", "rotate", "transpose"}
 
@@ -60,10 +65,14 @@ class Pending:
 
     def has_method(self, name: str) -> bool:
         """Returns whether `method` can stand for that method of the real value."""
-        return self.is_image and (name in RECORDED_METHODS or name in MEASURING_METHODS)
+        if self.is_image:
+            return name in RECORDED_METHODS or name in MEASURING_METHODS
+        return self.recipe is not None and has_tensor_method(self.recipe, name)
 
     def method(self, name: str) -> Any:
         """Returns a function that does what the method does, and may return a deferred image."""
+        if not self.is_image:
+            return functools.partial(call_tensor_method, self.deferred().recipe, name)
         return getattr(self.measurable() if name in MEASURING_METHODS else self.deferred(), name)
 
     @property

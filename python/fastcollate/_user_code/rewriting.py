@@ -72,6 +72,15 @@ def _is_conversion(node: ast.Call) -> bool:
     return is_chained and is_plain and getattr(method, "attr", "") == "convert"
 
 
+def operand_of(node: ast.AST) -> ast.expr | None:
+    """Returns the ``x`` of ``x * 2``, ``1 - x`` and the like, or None for any other node."""
+    if isinstance(node, ast.BinOp) and isinstance(node.op, (ast.Add, ast.Sub, ast.Mult, ast.Div)):
+        for operand, other in (node.left, node.right), (node.right, node.left):
+            if isinstance(other, ast.Constant) and type(other.value) in (int, float):
+                return operand
+    return None
+
+
 class _Rewriter:
     """Each method returns a node's replacement, and may edit the node."""
 
@@ -82,6 +91,8 @@ class _Rewriter:
         return isinstance(node, ast.Name) and node.id in self._holding
 
     def _may_be_pending(self, node: ast.expr) -> bool:
+        if (operand := operand_of(node)) is not None:
+            return self._may_be_pending(operand)
         return self._holds(node) or isinstance(node, _MAY_BE_PENDING)
 
     def _through(self, method: str, node: ast.expr, *others: ast.expr) -> ast.expr:
@@ -135,6 +146,9 @@ class _Rewriter:
                 )
             case ast.Attribute():
                 node.value = self._through("owner", node.value, ast.Constant(node.attr))
+            case ast.BinOp() if (operand := operand_of(node)) is not None:
+                side = "left" if operand is node.left else "right"
+                setattr(node, side, self._through("operand", operand))
             case ast.IfExp():
                 node.test = self.real(node.test)
                 node.body, node.orelse = self.held(node.body), self.held(node.orelse)

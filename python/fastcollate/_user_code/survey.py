@@ -19,11 +19,12 @@ from .._readers.protocol import Finding
 from .callees import Callees
 from .dispatcher import special_method
 from .pending import MEASURING_METHODS, RECORDED_METHODS, Role
-from .rewriting import body_of
+from .rewriting import body_of, operand_of
 from .source import place_of, source_of
+from .tensor_methods import MEASURES
 
 _UNKNOWN = object()
-_MEASURES = "size", "width", "height", "mode", "shape", "ndim", "format"
+_MEASURES = "size", "width", "height", "mode", "shape", "ndim", "dtype", "format"
 
 
 class _Scope(NamedTuple):
@@ -86,6 +87,8 @@ class _Survey:
             return node.id in scope.images
         if isinstance(node, ast.Call):
             return self._walk_call(node, scope)
+        if (operand := operand_of(node)) is not None:
+            return self._walk(operand, scope)
         if isinstance(node, ast.withitem | ast.Assign):
             value, *targets = (
                 (node.context_expr, node.optional_vars)
@@ -124,8 +127,12 @@ class _Survey:
         is_method = isinstance(method, ast.Attribute) and self._walk(method.value, scope)
         gets_image = sum(self._walk(each, scope) for each in (*node.args, *node.keywords)) > 0
         name = getattr(method, "attr", getattr(method, "id", ""))
-        if is_method and name in (*RECORDED_METHODS, *MEASURING_METHODS, "enhance"):
-            return name not in MEASURING_METHODS
+        if is_method and name in MEASURING_METHODS | MEASURES:
+            return False
+        if is_method and name in (*RECORDED_METHODS, "enhance", "float"):
+            return True
+        if isinstance(method, ast.Name) and name in ("dict", "list", "tuple"):
+            return gets_image
         gives_image = (
             None
             if is_method
