@@ -86,8 +86,8 @@ def test_rules_apply_to_the_finished_images(folder):
 @pytest.mark.filterwarnings("ignore:The image decoding")
 def test_other_steps_and_loaders(folder):
     check(folder(v1.Compose([v1.RandomResizedCrop(24), v1.RandAugment(), v1.ToTensor()])))
-    check(folder(training(), loader=lambda path: Image.open(path).convert("RGB").rotate(9)), False)
-    check(folder(v2.Compose([v2.RGB(), training(v2)]), loader=torchvision.io.decode_image), False)
+    check(folder(training(), loader=lambda path: Image.open(path).convert("RGB").rotate(9)))
+    check(folder(v2.Compose([v2.RGB(), training(v2)]), loader=torchvision.io.decode_image))
 
 
 @pytest.mark.parametrize("mixer", ["MixUp", "CutMix"])

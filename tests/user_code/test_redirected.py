@@ -345,6 +345,7 @@ def folders(root):
     return {
         "wrapper": lambda: Wrapper(Subset(folder(), [5, 0, 2, 1]), training()),
         "subclass": lambda: WithPaths(root.parent, training()),
+        "loader": lambda: folder(training(), loader=lambda path: Image.open(path).convert("RGB")),
         "preset": lambda: folder(Preset()),
         "own steps": lambda: folder(own),
         "views": lambda: Wrapper(folder(), lambda x: [own(x), own(x)]),
@@ -354,7 +355,17 @@ def folders(root):
 
 
 @pytest.mark.parametrize(
-    "name", ["wrapper", "subclass", "preset", "own steps", "views", "views in a folder", "joined"]
+    "name",
+    [
+        "wrapper",
+        "subclass",
+        "loader",
+        "preset",
+        "own steps",
+        "views",
+        "views in a folder",
+        "joined",
+    ],
 )
 def test_datasets_and_callables_around_others_are_fast(root, name):
     assert_is_fast(folders(root)[name])

@@ -1,4 +1,4 @@
-"""Where a batch's images come from: a loader function, values in memory, or encoded files.
+"""Where a batch's images come from: values in memory, rows of an array, or encoded files.
 
 A file becomes a `Source` only once it is known to be whole. So a damaged one raises Pillow's error
 in its turn, before anything is drawn for it, and no generator ever has to be rewound.
@@ -38,7 +38,7 @@ class Resources(NamedTuple):
 
 
 class Images:
-    """Images that the user's code loads. It may draw, so each is loaded only in its turn.
+    """Images that are in memory. Subclasses load theirs.
 
     Attributes:
         obstacle: Why each image has to be finished before the next is loaded, if it has to be.
@@ -46,7 +46,7 @@ class Images:
         block: The kind and the pixels of all the images, if they are arrays of one kind.
     """
 
-    obstacle = "a function of yours loads them"
+    obstacle = ""
     are_ours = False
     block: tuple[Kind, _core.Sources] | None = None
 
@@ -78,13 +78,7 @@ def private_source(image: object) -> object:
     return source._replace(is_private=type(image).__module__ == "PIL.Image")
 
 
-class Values(Images):
-    """Images that are in memory."""
-
-    obstacle = ""
-
-
-class Frames(Values):
+class Frames(Images):
     """Rows of an (N, H, W) or (N, H, W, 3) array of bytes, which pass for PIL images."""
 
     are_ours = True
@@ -280,10 +274,10 @@ def images_of(column: Sequence[object]) -> Images:
         found = inspect(column[0])
         if found is None or (pixels := column.sources()) is None:
             return images_of(list(for_user()))
-        images = Values(lambda position: for_user()[position], range(len(column)))
+        images = Images(lambda position: for_user()[position], range(len(column)))
         images.block = found[0], pixels
         return images
     values = list(map(stored_file, column))
     if all(map(is_file, values)):
         return Files(lambda position: opened(values[position]), values)
-    return Values(lambda position: opened(values[position]), values)
+    return Images(lambda position: opened(values[position]), values)

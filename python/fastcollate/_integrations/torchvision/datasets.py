@@ -15,7 +15,7 @@ from ..._errors import Declined
 from ..._guards import Guards, defining_module
 from ..._images.pillow import open_rgb
 from ..._images.pipeline import Pipeline
-from ..._images.sources import Files, Frames, Images
+from ..._images.sources import Files, Frames
 from ..._readers.images import ImageReader, LabelledImages
 from ..._readers.protocol import Reader
 
@@ -24,15 +24,23 @@ def _is_unpatched(function: object) -> bool:
     return defining_module(function).startswith("torchvision.")
 
 
+def _has_backend(name: str) -> bool:
+    return bool(get_image_backend() == name)
+
+
+def _has_usual_loader(dataset: Any, guards: Guards) -> bool:
+    loader, opener = guards.attribute(dataset, "loader"), guards.attribute(folder, "pil_loader")
+    guards.condition(functools.partial(_has_backend, get_image_backend()))
+    chosen = loader is folder.default_loader and get_image_backend() == "PIL"
+    return (chosen or loader is opener) and _is_unpatched(opener) and _is_unpatched(loader)
+
+
 def _from_folder(dataset: Any, indices: Indices) -> LabelledImages:
     samples = [dataset.samples[index] for index in indices.tolist()]
     paths, labels = [path for path, _ in samples], [label for _, label in samples]
-    loader = dataset.loader
-    chosen = loader is folder.default_loader and get_image_backend() == "PIL"
-    usual = (chosen or loader is folder.pil_loader) and _is_unpatched(folder.pil_loader)
-    if usual and _is_unpatched(loader) and all(isinstance(p, (str, os.PathLike)) for p in paths):
-        return Files(lambda position: open_rgb(paths[position]), paths), labels
-    return Images(lambda position: loader(paths[position]), paths), labels
+    if not all(isinstance(path, (str, os.PathLike)) for path in paths):
+        raise Declined("its samples are not paths")
+    return Files(lambda position: open_rgb(paths[position]), paths), labels
 
 
 def _frames(data: object, indices: Indices) -> Frames:
@@ -76,5 +84,7 @@ def reader_for(dataset: object, guards: Guards) -> Reader | None:
     select = _SELECTORS.get(getattr(method, "__qualname__", ""))
     if select is None or guards.attribute(dataset, "__getitems__") or not _is_unpatched(method):
         return None
+    if select is _from_folder and not _has_usual_loader(dataset, guards):
+        return None  # Its code is then followed into the loader, as a user's own is.
     pipeline = Pipeline(guards.attribute(dataset, "transform"), guards)
     return ImageReader(dataset, functools.partial(select, dataset), pipeline)
