@@ -342,7 +342,19 @@ def folders(root):
     own = v1.Compose(
         [v1.Lambda(lambda image: image.convert("RGB")), Blur(), lambda x: x, training()]
     )
+    sequential = torch.nn.Sequential(*training(v2).transforms)
+    lambdas = v2.Compose(
+        [
+            v2.Lambda(lambda image: image.rotate(random.random()), Image.Image),
+            v2.Lambda(lambda tensor: tensor.neg(), torch.Tensor),
+            training(v2),
+            v2.Lambda(lambda tensor: tensor),
+        ]
+    )
     return {
+        "sequential": lambda: Wrapper(folder(), sequential),
+        "lambdas": lambda: folder(lambdas),
+        "signed": lambda: folder(v1.Compose([training(), v1.Lambda(lambda x: x * 2 - 1)])),
         "wrapper": lambda: Wrapper(Subset(folder(), [5, 0, 2, 1]), training()),
         "subclass": lambda: WithPaths(root.parent, training()),
         "loader": lambda: folder(training(), loader=lambda path: Image.open(path).convert("RGB")),
@@ -365,10 +377,30 @@ def folders(root):
         "views",
         "views in a folder",
         "joined",
+        "sequential",
+        "lambdas",
+        "signed",
     ],
 )
 def test_datasets_and_callables_around_others_are_fast(root, name):
     assert_is_fast(folders(root)[name])
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda steps: steps.append(v2.RandomVerticalFlip()),
+        lambda steps: steps.register_forward_hook(lambda module, inputs, output: -output),
+        lambda steps: setattr(steps[0], "lambd", ImageOps.invert),
+        lambda steps: setattr(steps[0], "types", (torch.Tensor,)),
+    ],
+)
+def test_edit_of_a_sequential_or_a_lambda_counts(root, edit):
+    steps = torch.nn.Sequential(v2.Lambda(ImageOps.mirror), training(v2))
+    loader = DataLoader(torchvision.datasets.ImageFolder(root.parent, steps), 3)
+    list(fast := fastcollate.optimize(loader))
+    edit(steps)
+    assert described(seeded(list, fast)) == described(seeded(list, loader))
 
 
 def test_timms_dataset_is_fast(root):

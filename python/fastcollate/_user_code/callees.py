@@ -92,6 +92,13 @@ def is_called_plainly(module: torch.nn.Module) -> bool:
     return not (is_patched or any(hooks)) and defining_module(module.__call__).startswith("torch.")
 
 
+def is_library_step(step: Any) -> bool:
+    """Returns whether it is a library's transform, or a ``Sequential`` that starts with one."""
+    if type(step) is torch.nn.Sequential:
+        return is_library_step(next(iter(step), None))
+    return type(step).__module__.partition(".")[0] in _STEP_PACKAGES or type(step) is Transform
+
+
 class Callees:
     """What is known of the things that one dataset's or step's code calls. Threads may share it.
 
@@ -157,10 +164,7 @@ class Callees:
         entry = self._pipelines.get(key := id(step))
         if entry is not None and entry[0].hold():
             return entry[1]
-        is_step = (
-            type(step).__module__.partition(".")[0] in _STEP_PACKAGES or type(step) is Transform
-        )
-        if not is_step or step is self._step:
+        if not is_library_step(step) or step is self._step:
             return None
         self._credit = min(self._credit + 1, _FREE_PIPELINES * _RETRY)
         if self._credit < _RETRY:

@@ -2,14 +2,16 @@
 
 from typing import Any
 
+import torch
+
 from .._collate.stand_in import name_of
 from .._errors import Declined
 from .._guards import Guards, defining_module
 from .._images.deferred import ONE_BY_ONE, Deferred, realized
-from .._images.steps import KnownStep, Step
+from .._images.steps import Container, KnownStep, Step
 from .._memory import fallbacks
 from . import source
-from .callees import Callees
+from .callees import Callees, is_called_plainly, is_library_step
 from .dispatcher import DISPATCHER, choose, session_for
 from .pending import Pending
 from .survey import first_need_for_pixels, function_of
@@ -59,8 +61,23 @@ class _UsersStep:
         return lambda image: image
 
 
-def describe_step(step: Any, guards: Guards) -> KnownStep | None:
+def _describe_sequential(step: torch.nn.Sequential, guards: Guards) -> Container:
+    kind, modules = guards.attribute(step, "__class__"), list(step)
+    is_plain = is_called_plainly(step)
+    guards.condition(lambda: is_called_plainly(step) == is_plain and list(step) == modules)
+    if not (is_plain and guards.keeps_methods(kind, kind, "forward", "__iter__")):
+        raise Declined("has hooks, or has been patched")
+
+    def with_several(*inputs: object) -> object:
+        return step(*realized(inputs))  # which raises torch's own error
+
+    return Container(modules, lambda _: with_several, is_sequence=True)
+
+
+def describe_step(step: Any, guards: Guards) -> KnownStep | Container | None:
     """Returns a step whose shadow redirects its calls, or None if we would not follow it."""
+    if type(step) is torch.nn.Sequential and is_library_step(step):
+        return _describe_sequential(step, guards)
     if (function := function_of(step)) is None:
         return None
     callees = Callees(defining_module(function).partition(".")[0], DISPATCHER, step)

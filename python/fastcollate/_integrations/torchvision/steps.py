@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from PIL import Image
 
 from ..._compat import transforms
 from ..._errors import Declined
@@ -19,6 +20,7 @@ from ..._images.steps import Container, KnownStep, Recorder, Step, mapping_recor
 from . import augment, erasing, geometry, patches, twins
 
 _CONTAINERS = "Compose", "RandomApply", "RandomChoice", "RandomOrder"
+_LAMBDA_TYPES = object, Image.Image, torch.Tensor
 # These only map values. Each is listed with the attributes that decide what it does.
 _MAPPING = {
     "ToTensor": (),
@@ -90,6 +92,18 @@ def _describe_container(step: Any, guards: Guards) -> Container:
     return Container(list(inner), shadow, type(step).__name__ == "Compose")
 
 
+def _describe_lambda(step: Any, guards: Guards) -> Container:
+    """Describes v2's ``Lambda``, which passes each part of a sample to the user's function."""
+    patches.guard_code(step, guards)
+    if any(each not in _LAMBDA_TYPES for each in guards.attribute(step, "types")):
+        raise Declined("chooses its inputs by a class that a deferred image may lack")
+
+    def shadow(steps: Sequence[Step]) -> Any:
+        return shadow_of(step, guards, lambd=steps[0]).forward
+
+    return Container([guards.attribute(step, "lambd")], shadow)
+
+
 def _with_recorders(step: Any, name: str) -> tuple[Any, tuple[str, ...]]:
     """Returns the step's `KnownStep.bind` or None, and the attributes on which it relies."""
     if name in _MAPPING:
@@ -111,6 +125,8 @@ def describe_step(step: Any, guards: Guards) -> KnownStep | Container | None:
     name, module = type(step).__name__, type(step).__module__
     if not module.startswith("torchvision.transforms."):
         return None
+    if name == "Lambda" and ".v2." in module:
+        return _describe_lambda(step, guards)
     bind, attributes = _with_recorders(step, name)
     if not (bind or name in _SHADOWED or name in _CONTAINERS):
         return None
