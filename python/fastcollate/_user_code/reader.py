@@ -17,13 +17,17 @@ from .assembly import Assembly
 from .callees import Callees
 from .dispatcher import DISPATCHER, follow, session_for, special_method
 from .survey import survey
+from .whole_batch import WholeBatchReader, not_evaluated, takes_columns
 
 _LONGEST_PAUSE = 256  # batches
 _OWN_CODE = "its own code makes each sample"
 
 
 class CodeReader(Reader):
-    """Runs ``__getitem__`` for each sample with its calls redirected, for as long as that gains."""
+    """Evaluates ``__getitem__`` for a whole batch if it can.
+
+    Otherwise it runs that for each sample with its calls redirected, for as long as that gains.
+    """
 
     makes_samples = runs_users_code = True
 
@@ -45,14 +49,51 @@ class CodeReader(Reader):
         if isinstance(rewritten := followed.rewritten(method), str):
             raise Declined(f"{_OWN_CODE}, and cannot be read: {rewritten}")
 
+        self._whole: WholeBatchReader | None = None
+        self._declines = self._whole_to_skip = 0  # batches in a row
+        self._loss = ""  # why the last of them was declined
+        try:
+            self._whole = WholeBatchReader(dataset, guards)
+        except Declined as cause:
+            self._not_whole = not_evaluated(cause)
+
     def __len__(self) -> int:
         return len(self._dataset)
 
     def findings(self) -> list[Finding]:
-        return survey(self._method, self._dataset, self._callees)
+        (whole,) = [self._not_whole] if self._whole is None else self._whole.findings()
+        if whole.is_native:
+            return [whole]
+        findings = survey(self._method, self._dataset, self._callees)
+        return findings if any(each.is_native for each in findings) else [whole, *findings]
+
+    def _read_whole(
+        self, reader: WholeBatchReader, indices: Any, request: BatchRequest
+    ) -> Batch | None:
+        """Returns the batch, or None if ``__getitem__`` has to run for each of its samples."""
+        if self._whole_to_skip > 0:
+            self._whole_to_skip -= 1
+        else:
+            try:
+                batch = reader.read(indices, request)
+            except Declined as cause:
+                self._loss = f"{type(self._dataset).__name__}: {cause}"
+                self._declines += 1
+                # A few odd batches, such as those with a short window, cause no pause.
+                self._whole_to_skip = min(2 ** min(self._declines, 16) // 8, _LONGEST_PAUSE)
+            else:
+                self._declines = 0
+                return batch
+        if reader.has_applied:
+            fallbacks.count("__getitem__ run for each sample", self._loss)
+        return None
 
     def read(self, indices: Any, request: BatchRequest | None) -> Batch:
         """Takes the very index objects that the dataset would get."""
+        if self._whole is not None and request is not None and takes_columns(request):
+            batch = self._read_whole(self._whole, indices, request)
+            if batch is not None:
+                return batch
         if type(indices) is not list:
             indices = index_tools.as_given(indices)
         dataset = self._dataset
