@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, Subset, TensorDataset
 
 import fastcollate
 from fastcollate._optimize.plan import Plan
+from fastcollate._user_code.whole_batch import WholeBatchReader
 from optimized import assert_equivalent
 from support import assert_same, run_python
 from written import LENGTH, assert_loads_alike, count_evaluations, dataset_class, define
@@ -257,18 +258,17 @@ def test_workers_give_the_same_batches():
 
 
 def test_explain_names_the_line():
-    def explanation(body):
-        return Plan(DataLoader(dataset_class(body)(**held()), 4)).explanation()
+    def explanation(body, **options):
+        return Plan(DataLoader(dataset_class(body)(**held()), 4, **options)).explanation()
 
     assert "native: its __getitem__ is evaluated once for each batch" in explanation(USUAL[0])
+    assert "because the collate function needs samples" in explanation(USUAL[0], collate_fn=list)
     text = explanation("x = self.t[i]\nreturn x + torch.randn(6)")
     assert "it calls randn" in text
     assert ", line 4)" in text
 
 
 def test_lost_batches_are_counted_and_tried_less_often(caplog, monkeypatch):
-    from fastcollate._user_code.whole_batch import WholeBatchReader
-
     dataset = dataset_class("return self.noise(self.t[i]) if self.noise else self.t[i]")(**held())
     dataset.noise = None
     fast, tries = fastcollate.optimize(DataLoader(dataset, 1)), []
@@ -284,7 +284,7 @@ def test_lost_batches_are_counted_and_tried_less_often(caplog, monkeypatch):
 
 
 @pytest.mark.slow
-def test_read_only_array_warns_from_the_users_line(tmp_path):
+def test_read_only_array_warns_once_from_the_original_code(tmp_path):
     (script := tmp_path / "script.py").write_text("""
 import warnings, numpy as np, torch, fastcollate
 class Own:
@@ -293,7 +293,7 @@ class Own:
     def __getitem__(self, i): return torch.from_numpy(self.x[i])
 with warnings.catch_warnings(record=True) as caught:
     list(fastcollate.optimize(torch.utils.data.DataLoader(Own(), 2)))
-assert [each.lineno for each in caught] == [6]
+assert len(caught) == 1 and "whole_batch" not in caught[0].filename
 assert fastcollate.stats()["fallbacks"] == {"__getitem__ run for each sample": 1}
 print("as expected")
 """)

@@ -15,7 +15,7 @@ from .._collate.api import DefaultCollate
 from .._collate.default_first import obstacle_in
 from .._collate.intercepting import Intercepting
 from .._collate.replacement import Replacement
-from .._collate.request import is_ours
+from .._collate.request import is_ours, request_for
 from .._collate.stand_in import name_of
 from .._errors import Declined
 from .._readers import resolver
@@ -115,7 +115,9 @@ class Plan:
         readers = list(map(self._readers.reader_of, resolver.leaves(self._readers.dataset)))
         # In a concatenation with one of these, every member is read through its own code.
         readers = [reader for reader in readers if reader.runs_users_code] or readers
-        return list(dict.fromkeys(each for reader in readers for each in reader.findings()))
+        request = request_for(self.collate_fn, even_if_watched=True)
+        findings = (each for reader in readers for each in reader.findings_for(request))
+        return list(dict.fromkeys(findings))
 
     def standalone_dataset(self) -> object | None:
         """Returns the dataset for a loader that is not ours, or None if that would gain nothing."""

@@ -61,6 +61,10 @@ class Reader(abc.ABC):
     def findings(self) -> list[Finding]:
         """Returns what `read` does natively and what it does not, from the choices that it uses."""
 
+    def findings_for(self, request: BatchRequest | None) -> list[Finding]:
+        """As `findings`, for a reader whose choices depend on the collate function."""
+        return self.findings()
+
     def read_singly(self, indices: Indices, request: BatchRequest | None) -> Batch:
         """As `read`, for a ``ConcatDataset``, which would ask for one sample at a time."""
         return self.read(indices, request)

@@ -11,6 +11,7 @@ from .._images.deferred import ONE_BY_ONE
 from .._images.pipeline import unusual_settings
 from .._memory import fallbacks
 from .._readers import indices as index_tools
+from .._readers.leaves import NEEDS_SAMPLES
 from .._readers.protocol import Batch, Finding, Reader
 from . import source
 from .assembly import Assembly
@@ -61,11 +62,16 @@ class CodeReader(Reader):
         return len(self._dataset)
 
     def findings(self) -> list[Finding]:
+        return survey(self._method, self._dataset, self._callees)
+
+    def findings_for(self, request: BatchRequest | None) -> list[Finding]:
         (whole,) = [self._not_whole] if self._whole is None else self._whole.findings()
         if whole.is_native:
-            return [whole]
-        findings = survey(self._method, self._dataset, self._callees)
-        return findings if any(each.is_native for each in findings) else [whole, *findings]
+            if request is not None and takes_columns(request):
+                return [whole]
+            whole = not_evaluated(Declined(NEEDS_SAMPLES))
+        findings = self.findings()
+        return findings if any(each.is_native for each in findings) else [*findings, whole]
 
     def _read_whole(
         self, reader: WholeBatchReader, indices: Any, request: BatchRequest

@@ -32,8 +32,9 @@ SCALAR_TYPES: frozenset[type] = frozenset(dtype.type for dtype in NUMPY_DTYPES.v
 NDARRAY_TYPES = frozenset({np.ndarray, np.memmap})
 ARRAY_TYPES = NDARRAY_TYPES | {torch.Tensor}
 PATH_TYPES: frozenset[type] = frozenset({str, np.str_, type(pathlib.Path())})
+_PYTHON_TYPES: set[type] = {int, float, bool, bytes, types.NoneType}
 # Immutable values, whose operators run no code of the user's.
-PLAIN_TYPES = SCALAR_TYPES | PATH_TYPES | {int, float, bool, bytes, types.NoneType}
+PLAIN_TYPES = SCALAR_TYPES.union(PATH_TYPES, _PYTHON_TYPES)
 
 
 class Unmet(Declined):
