@@ -9,7 +9,7 @@ import types
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import DataLoader, Subset, TensorDataset
+from torch.utils.data import ConcatDataset, DataLoader, Subset, TensorDataset
 
 import fastcollate
 from fastcollate._optimize.plan import Plan
@@ -134,6 +134,19 @@ TRAPS = [
     "unused = self.x[i * 3]\nreturn i",
     "return self.classes[self.names[i] + 's']",
     "return self.missing[i]",
+    "return self.t[i].reshape(), self.x[i].reshape(5)",
+    "return self.t[i, True], self.x[i, 9]",
+    "return torch.tensor(self.x[i], dtype=np.float32)",
+    "return self.x[i].astype(torch.float32)",
+    "return self.t[i].to('cpu'), self.t[i].type(torch.FloatTensor), self.t[i].view(torch.int32)",
+    "return np.array([self.x[i], self.x[i]]), torch.tensor([]), (), {}",
+    "a, b = self.x[i, :2]\nreturn a, b, self.x[: i + 1].shape[0]",
+    "return self.tokens[i], self.tokens[i : i + 2], self.labels[i : i + 2], self.names[i][:2]",
+    "return self.x[i].shape, self.t[i].size(), self.x[i].reshape(self.x[i].shape[0], 1)",
+    "return self.y[i].reshape(1), self.y[i][None], np.transpose(self.y[i]), self.u[i].flatten()",
+    "return self.x[i] + [1] * 6, self.t[i] * np.float32(2), self.x[i] * np.ones(6, complex).real",
+    "return self.features(i, 1, 2)",
+    "return [self.x[i] for i in range(2)], i, [i for _ in 'ab']",
     "pairs = zip(self.encodings, 'ab')\nreturn [k for k, _ in pairs], [k for k, _ in pairs], i",
 ]
 
@@ -220,6 +233,25 @@ class Indexed(Base):
     space = define(source, Base=dataset_class("return self.u[i], self.y[i]"))
     assert_loads_alike(lambda: space["Indexed"](**held(), convert=space["AsFloat"]()))
     assert sum(evaluated) == LENGTH
+
+
+@pytest.mark.parametrize(
+    ("body", "is_evaluated"),
+    [
+        ("return self.t[i], i, self.names[i]", True),
+        ("return torch.tensor(self.x[i]).float(), self.labels[i], 'other'", True),
+        ("return self.t[i].double(), self.scores[i], self.names[i]", True),
+        ("return [self.t[i], i, self.names[i]]", False),
+        ("return torch.rand(6), i, self.names[i]", False),
+    ],
+)
+def test_concatenation_is_evaluated_for_each_member(body, is_evaluated, evaluated):
+    first, second = dataset_class("return self.t[i] + 1, i, self.names[i]"), dataset_class(body)
+    assert_loads_alike(
+        lambda: ConcatDataset([first(**held()), Subset(second(**held()), [5, 3, 1, -1])]),
+        batch_size=16,
+    )
+    assert evaluated == [16] * is_evaluated
 
 
 def test_own_collate_function_gets_views(evaluated):

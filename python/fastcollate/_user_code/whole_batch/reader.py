@@ -3,6 +3,8 @@
 import types
 from typing import Any
 
+from torch.utils.data import ConcatDataset
+
 from ..._collate.request import BatchRequest, has_handler
 from ..._compat import collation, modes
 from ..._errors import Declined
@@ -13,6 +15,7 @@ from ..source import is_watched, place_of, source_of
 from .casts import WarnsOnce
 from .columns import batch_of
 from .interpreter import Evaluation
+from .joined import joined_batch
 from .numbers import index_rows
 from .objects import class_attribute
 from .values import NotListed
@@ -41,6 +44,7 @@ class WholeBatchReader(Reader):
         source_of(method)
         self._dataset, self._method = dataset, method
         self._package = defining_module(method).partition(".")[0]
+        self._is_joined = method is ConcatDataset.__getitem__ and self._package == "torch"
         evaluation = Evaluation(self._package)
         obstacle = self._try_first_sample(evaluation)
         if isinstance(obstacle, NotListed) and not evaluation.has_branched:
@@ -53,6 +57,8 @@ class WholeBatchReader(Reader):
     def _evaluate(self, evaluation: Evaluation, indices: Any, only_stacks: bool) -> Batch:
         try:
             index = index_rows(indices)
+            if self._is_joined:
+                return joined_batch(evaluation, self._dataset, index, only_stacks)
             result = evaluation.run(self._method, (self._dataset, index), {})
             return batch_of(result, len(index.base), only_stacks)
         except Declined as cause:
