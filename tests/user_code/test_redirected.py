@@ -426,6 +426,23 @@ return image, mask.long()"""
     assert_is_fast(dataset_with(body, root, v2.Compose(steps)))
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        "return self.transform(self.array[i].astype('f4'))",
+        "return self.transform(Image.fromarray(self.array[i, ..., 0]))",
+        "return TF.hflip(torch.ones(3, 90, 90))",
+    ],
+)
+def test_floats_and_small_images_in_memory_are_left_to_the_library(root, body):
+    make = dataset_with(body, root, v1.Compose([v1.ToTensor(), v1.Normalize([1], [2])]))
+    assert_alike(make)
+    fast = fastcollate.optimize(DataLoader(make(), 3))
+    with mock.patch("fastcollate._user_code.dispatcher._recording") as recording:
+        list(fast)
+    assert not recording.called
+
+
 def test_views_of_one_file_decode_it_once(root):
     make = dataset_with(f"{OPENINGS['chained']}\n{ENDINGS['views']}", root)
     list(fast := fastcollate.optimize(DataLoader(make(), 3)))

@@ -21,6 +21,7 @@ from .callees import Callees, is_called_plainly
 from .pending import Pending, PrivateContainers, Role, Twin
 from .source import function_with
 from .tensor_methods import OPERATORS
+from .worth import function_gains_nothing, pipeline_gains_nothing
 
 _Arguments = tuple[Any, ...]
 _Options = dict[str, Any]
@@ -120,7 +121,7 @@ def _for_recording(value: object, keeps_tensors: bool) -> object:
 def _by_twin(twin: Twin, function: Any, arguments: _Arguments, options: _Options) -> _Choice:
     if twin.role is Role.OPENS:
         return _as_it_is(partial(_opening, twin.function), arguments, options)
-    if not arguments:
+    if not arguments or function_gains_nothing(arguments[0]):
         return _as_it_is(function, arguments, options)
     if twin.role is Role.MEASURES:
         first = arguments[0]
@@ -248,6 +249,8 @@ def choose(function: Any, arguments: _Arguments, options: _Options) -> _Choice:
     if isinstance(function, type):
         return _construction(function, arguments, options)
     if arguments and not options and (pipeline := callees.pipeline(function)) is not None:
+        if pipeline_gains_nothing(pipeline, arguments[0]):
+            return _as_it_is(function, arguments, options)
         return _by_pipeline(pipeline, arguments)
     is_module = isinstance(function, torch.nn.Module) and is_called_plainly(function)
     method = special_method(kind, "forward" if is_module else "__call__")
