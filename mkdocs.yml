@@ -13,6 +13,7 @@ nav:
   - index.md
   - Guide:
       - optimize: optimize.md
+      - Your own __getitem__: your-code.md
       - collate.md
       - recipes.md
       - datasets.md
