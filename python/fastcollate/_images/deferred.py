@@ -155,7 +155,7 @@ def type_of(value: object) -> type:
 
 def holds_only_private_images(value: object) -> bool:
     """Returns whether this is a sequence of deferred images whose sources nothing else reaches."""
-    if type(value) not in (tuple, list):
+    if not isinstance(value, (tuple, list)):
         return False
     recipes = [each.recipe if isinstance(each, Deferred) else None for each in value]
     return bool(recipes) and all(

@@ -13,10 +13,12 @@ from collections.abc import Callable, Iterator
 from functools import partial, partialmethod
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from .._images.deferred import type_of
 from .._images.pipeline import Pipeline
+from .._readers.early_copy import LEAST_ROW_BYTES
 from .callees import Callees, is_called_plainly
 from .pending import Pending, PrivateContainers, Role, Twin
 from .source import function_with
@@ -32,7 +34,7 @@ class Session(PrivateContainers):
     """One run of redirected code, on one thread.
 
     Attributes:
-        borrowed: The ndarrays whose memory tensors have borrowed, by the id of their storage.
+        borrowed: The ndarrays whose memory tensors have borrowed, by address.
         needs_pixels: Where the code has last had a recipe executed, if it has.
     """
 
@@ -192,12 +194,6 @@ def follow(function: types.FunctionType, arguments: _Arguments, options: _Option
     return _as_it_is(copy, arguments, options)
 
 
-def _from_numpy(function: Callable[..., torch.Tensor], array: object) -> torch.Tensor:
-    tensor = function(array)
-    _current.session.borrowed[id(tensor.untyped_storage())] = array
-    return tensor
-
-
 def _builtin(function: Any, arguments: _Arguments, options: _Options) -> _Choice:
     private, first = _current.session.by_id, arguments[0] if arguments and not options else None
     if function is isinstance and len(arguments) == 2 and _are_classes(arguments[1]):
@@ -207,8 +203,12 @@ def _builtin(function: Any, arguments: _Arguments, options: _Options) -> _Choice
             return partial(function, *arguments)
     elif (function is len and id(first) in private) or id(function.__self__) in private:
         return partial(function, *arguments, **options)  # A private list lends only its `append`.
-    elif function is torch.from_numpy and first is not None and len(arguments) == 1:
-        return partial(_from_numpy, function, _real(first))
+    elif (
+        function is torch.from_numpy
+        and type(first) is np.ndarray
+        and first.nbytes >= LEAST_ROW_BYTES
+    ):
+        _current.session.borrowed[first.ctypes.data] = first
     return _as_it_is(function, arguments, options)
 
 

@@ -54,7 +54,7 @@ class LargeFields:
         Args:
             box: It has the only reference to the sample.
             paths: Those that lead only through containers which nothing else has seen.
-            borrowed: The ndarrays whose memory tensors have borrowed, by the id of their storage.
+            borrowed: The ndarrays whose memory tensors have borrowed, by address.
         """
         for path in self.paths & paths:
             field, array = self.buffer.fields[path], [_tree.find(box[0], path)]
@@ -71,9 +71,9 @@ def _unless_alone(box: list[Any], borrowed: dict[int, Any]) -> object:
     if not isinstance(box[0], torch.Tensor):
         return None if _is_only_in(box) else box[0]
     memory = weakref.ref(box[0].untyped_storage())
-    is_own = box[0].untyped_storage().resizable()
+    is_own, address = box[0].untyped_storage().resizable(), box[0].untyped_storage().data_ptr()
     # A storage that has borrowed an array's memory holds a reference to that array.
-    if not (is_own or _is_only_in([borrowed.pop(id(memory()), None)], others=1)):
+    if not (is_own or _is_only_in([borrowed.pop(address, None)], others=1)):
         return box[0]
     tensor, dtype = weakref.ref(box[0]), box[0].dtype
     place = box[0].storage_offset(), box[0].shape, box[0].stride()
