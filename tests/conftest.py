@@ -19,6 +19,7 @@ from fastcollate import _core
 from fastcollate._compat import tensors
 from fastcollate._memory import fallbacks, pinning
 from fastcollate._readers import early_copy
+from fastcollate._user_code import pacing
 from support import lasting_worker
 
 settings.register_profile(
@@ -86,3 +87,9 @@ def reader(request):
     tensors.bind(use_exchange_api=request.param == "exchange-api")
     yield
     tensors.bind()
+
+
+@pytest.fixture(autouse=True)
+def untimed_redirecting(monkeypatch):
+    """Keeps the clock out of the choice to redirect a dataset's calls, so that tests can see it."""
+    monkeypatch.setattr(pacing, "CHEAP_SECONDS", 0)

@@ -27,6 +27,7 @@ class Assembly:
 
     Attributes:
         has_gained: Whether an image has waited, or a large array has gone to its row early.
+        has_copied_early: Whether the latter holds.
     """
 
     def __init__(self, count: int, request: BatchRequest | None, owns_samples: bool = True) -> None:
@@ -37,7 +38,7 @@ class Assembly:
         self._images: dict[Path, tuple[ImageRows, list[int]]] = {}  # and the rows that have one
         self._large: LargeFields | None = None
         self._held_bytes = 0
-        self.has_gained = False
+        self.has_gained = self.has_copied_early = False
 
     def __enter__(self) -> "Assembly":
         return self
@@ -102,6 +103,7 @@ class Assembly:
                 samples[row] = _tree.replace(samples[row], {path: results.sample(row)})
         if self._large is not None and self._large.buffer.fields:
             rest = self._large.buffer.finish(samples)
-            self.has_gained |= bool(rest.columns)
+            self.has_copied_early = bool(rest.columns)
+            self.has_gained |= self.has_copied_early
             samples, columns = rest.samples, columns | rest.columns
         return BatchSkeleton(samples, columns, self._count) if columns else samples

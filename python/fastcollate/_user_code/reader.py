@@ -1,5 +1,6 @@
 """Reads batches from a dataset that makes its samples with the user's own ``__getitem__``."""
 
+import time
 import types
 from collections.abc import Sequence
 from typing import Any
@@ -17,6 +18,7 @@ from . import source
 from .assembly import Assembly
 from .callees import Callees
 from .dispatcher import DISPATCHER, follow, session_for, special_method
+from .pacing import Pacing
 from .survey import survey
 from .whole_batch import WholeBatchReader, not_evaluated, takes_columns
 
@@ -43,7 +45,7 @@ class CodeReader(Reader):
             raise Declined("its __getitem__ is not written in Python")
         self._dataset, self._method = dataset, method
         self._callees = Callees(defining_module(method).partition(".")[0], DISPATCHER)
-        self._pause = self._to_skip = 0  # batches. Threads may safely race for these.
+        self._pacing = Pacing()
         followed = self._callees.followed(method)
         if followed is None:
             raise Declined(_OWN_CODE)
@@ -103,19 +105,19 @@ class CodeReader(Reader):
         if type(indices) is not list:
             indices = index_tools.as_given(indices)
         dataset = self._dataset
-        if self._to_skip > 0:
-            self._to_skip -= 1
-        elif cause := unusual_settings() or "a debugger is attached" * source.is_watched():
+        if self._pacing.redirects():
+            if not (cause := unusual_settings() or "a debugger is attached" * source.is_watched()):
+                return self._redirected(indices, request)
             fallbacks.count("batch not built in place", f"{type(dataset).__name__}: {cause}")
-        else:
-            return self._redirected(indices, request)
-        return [dataset[index] for index in indices]
+        start, samples = time.perf_counter(), [dataset[index] for index in indices]
+        self._pacing.note_as_it_is((time.perf_counter() - start) / len(samples))
+        return samples
 
     def _redirected(self, indices: Sequence[object], request: BatchRequest | None) -> Batch:
         dataset, method, uses = self._dataset, self._method, self._callees.uses
         followed = self._callees.followed(method)
         assert followed is not None
-        needs_pixels = ""
+        needs_pixels, start = "", time.perf_counter()
         with Assembly(len(indices), request) as assembly:
             for index in indices:
                 followed.idle_calls = 0
@@ -132,6 +134,7 @@ class CodeReader(Reader):
             batch = assembly.finish()
         if needs_pixels:
             fallbacks.count(ONE_BY_ONE, f"{type(dataset).__name__} {needs_pixels}")
-        has_gained = assembly.has_gained or self._callees.uses != uses
-        self._to_skip = self._pause = 0 if has_gained else min(4 * self._pause or 4, _LONGEST_PAUSE)
+        seconds = (time.perf_counter() - start) / len(indices)
+        has_deferred = assembly.has_gained or self._callees.uses != uses
+        self._pacing.note_redirected(None if assembly.has_copied_early else seconds, has_deferred)
         return batch
