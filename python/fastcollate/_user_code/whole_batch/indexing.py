@@ -79,6 +79,8 @@ def held_rows(array: Any, key: Any) -> Rows:
         base, rest = _windows(base, span, step), rest and (_ALL, *rest)
     else:
         picks = positions(first, shape[0])
+        # NumPy moves a list's dimension to the front if a slice parts it from the integer.
+        require(is_tensor or len(rest) < 2 or all(map(_is_basic, rest)))
     if is_tensor:
         rows = Rows("tensor", base, picks, array.dtype)
     else:

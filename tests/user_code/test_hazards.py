@@ -1,0 +1,20 @@
+"""Unusual code of the user's, which gives under ``optimize`` what it gives under torch."""
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+import fastcollate
+from written import LENGTH, dataset_class
+
+
+def first_batch(body, **held):
+    return next(iter(fastcollate.optimize(DataLoader(dataset_class(body)(**held), 4))))
+
+
+@pytest.mark.parametrize("convert", [np.asarray, torch.tensor])
+def test_list_after_a_slice_is_placed_as_its_library_places_it(convert):
+    cubes = convert(np.arange(LENGTH * 4).reshape(LENGTH, 2, 2))
+    expected = [[0, 1], [2, 3]] if convert is torch.tensor else [[0, 2], [1, 3]]
+    assert first_batch("return self.x[i, :, [0, 1]]", x=cubes)[0].tolist() == expected
