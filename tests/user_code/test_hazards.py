@@ -18,3 +18,10 @@ def test_list_after_a_slice_is_placed_as_its_library_places_it(convert):
     cubes = convert(np.arange(LENGTH * 4).reshape(LENGTH, 2, 2))
     expected = [[0, 1], [2, 3]] if convert is torch.tensor else [[0, 2], [1, 3]]
     assert first_batch("return self.x[i, :, [0, 1]]", x=cubes)[0].tolist() == expected
+
+
+def test_missing_category_makes_only_its_own_row_float():
+    pd = pytest.importorskip("pandas")
+    frame = pd.DataFrame({"group": pd.Categorical([1, None] * 6), "id": range(LENGTH)})
+    batch = first_batch("return str(self.frame.iloc[i]['id'])", frame=frame)
+    assert batch == [str(frame.iloc[row]["id"]) for row in range(4)]

@@ -48,6 +48,7 @@ class Record(Varying):
         # The dtypes that the cells have been cast to, in order. Objects keep their column's.
         self.dtypes: tuple[Any, ...] = ()
         if specimen.dtype in TORCH_DTYPES:
+            require(not any(map(_has_numeric_categories, frame.dtypes.tolist())))
             self.dtypes = (specimen.dtype,)
         else:
             require(specimen.dtype == object or is_pandas(specimen.dtype, "StringDtype"))
@@ -80,6 +81,11 @@ def is_pandas(value: Any, *names: str) -> bool:
 
 def _is_numeric(dtype: Any) -> bool:
     return isinstance(dtype, np.dtype) and dtype in TORCH_DTYPES
+
+
+def _has_numeric_categories(dtype: Any) -> bool:
+    """Returns whether a missing value in such a column may change the dtype of its own row."""
+    return is_pandas(dtype, "CategoricalDtype") and dtype.categories.dtype.kind in "biuf"
 
 
 def _labels(key: Any) -> Any:
