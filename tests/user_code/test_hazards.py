@@ -25,3 +25,9 @@ def test_missing_category_makes_only_its_own_row_float():
     frame = pd.DataFrame({"group": pd.Categorical([1, None] * 6), "id": range(LENGTH)})
     batch = first_batch("return str(self.frame.iloc[i]['id'])", frame=frame)
     assert batch == [str(frame.iloc[row]["id"]) for row in range(4)]
+
+
+def test_row_of_a_frame_takes_an_ellipsis():
+    pd = pytest.importorskip("pandas")
+    frame = pd.DataFrame({"a": range(LENGTH), "b": range(LENGTH)})
+    assert first_batch("return self.frame.iloc[i][...]['b']", frame=frame).tolist() == [0, 1, 2, 3]

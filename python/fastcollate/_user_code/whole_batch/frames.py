@@ -185,7 +185,7 @@ def of_record(record: Record, key: Any, indexer: str = "") -> Any:
         return cells
     require(not np.isscalar(key) and type(key) is not tuple and key is not None)
     if type(key) is not slice and not by_position:  # Otherwise, some versions warn.
-        require(set(key) <= set(specimen.index.tolist()))
+        require(attempt(set, key) <= set(specimen.index.tolist()))
     part = attempt((getattr(specimen, indexer) if indexer else specimen).__getitem__, key)
     require(is_pandas(part, "Series") and part.index.is_unique and part.dtype == specimen.dtype)
     return record.narrowed(part)
