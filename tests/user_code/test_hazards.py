@@ -1,11 +1,14 @@
 """Unusual code of the user's, which gives under ``optimize`` what it gives under torch."""
 
+import typing
+
 import numpy as np
 import pytest
 import torch
 from torch.utils.data import DataLoader
 
 import fastcollate
+from pictures import needs_torchvision
 from written import LENGTH, dataset_class
 
 
@@ -31,3 +34,24 @@ def test_row_of_a_frame_takes_an_ellipsis():
     pd = pytest.importorskip("pandas")
     frame = pd.DataFrame({"a": range(LENGTH), "b": range(LENGTH)})
     assert first_batch("return self.frame.iloc[i][...]['b']", frame=frame).tolist() == [0, 1, 2, 3]
+
+
+def first_batch_of_images(body, **held):
+    """The body starts with a pending ``image``, and with ``x``, which is its pending tensor."""
+    from PIL import Image
+    from torchvision.transforms import functional
+
+    start = "image = self.Image.fromarray(self.pixels)\nx = self.TF.to_tensor(image)\n"
+    pixels = np.random.default_rng(0).integers(256, size=(80, 80, 3), dtype=np.uint8)
+    return first_batch(start + body, Image=Image, TF=functional, pixels=pixels, **held)
+
+
+@typing.runtime_checkable
+class HasShape(typing.Protocol):
+    shape: tuple
+
+
+@needs_torchvision
+@pytest.mark.parametrize("kind", [torch.FloatTensor, (int, torch.FloatTensor), HasShape])
+def test_class_with_its_own_instance_check_gets_the_real_value(kind):
+    assert first_batch_of_images("return isinstance(x, self.kind)", kind=kind).all()

@@ -4,6 +4,7 @@ Opening, converting and transforming an image give pending values. Plain Python 
 followed, which means that their calls are redirected too. Everything else gets real values.
 """
 
+import abc
 import contextlib
 import inspect
 import operator
@@ -28,6 +29,7 @@ from .worth import function_gains_nothing, pipeline_gains_nothing
 _Arguments = tuple[Any, ...]
 _Options = dict[str, Any]
 _Choice = Callable[[], object]  # which the user's frame calls
+_CHECKS_BY_CLASS = [vars(each)["__instancecheck__"] for each in (type, abc.ABCMeta)]
 
 
 class Session(PrivateContainers):
@@ -226,7 +228,10 @@ def _construction(kind: type, arguments: _Arguments, options: _Options) -> _Choi
 
 
 def _are_classes(value: object) -> bool:
-    return all(map(_are_classes, value)) if type(value) is tuple else isinstance(value, type)
+    """Returns whether an object's class alone decides if it is an instance of these."""
+    if type(value) is tuple:
+        return all(map(_are_classes, value))
+    return special_method(type(value), "__instancecheck__") in _CHECKS_BY_CLASS
 
 
 def choose(function: Any, arguments: _Arguments, options: _Options) -> _Choice:
