@@ -55,3 +55,9 @@ class HasShape(typing.Protocol):
 @pytest.mark.parametrize("kind", [torch.FloatTensor, (int, torch.FloatTensor), HasShape])
 def test_class_with_its_own_instance_check_gets_the_real_value(kind):
     assert first_batch_of_images("return isinstance(x, self.kind)", kind=kind).all()
+
+
+@needs_torchvision
+def test_eval_in_a_comprehension_sees_the_real_value():
+    (names,) = first_batch_of_images("return [eval('type(each).__name__') for each in [x]]")
+    assert set(names) == {"Tensor"}

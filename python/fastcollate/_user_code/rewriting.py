@@ -12,6 +12,7 @@ neither the user's code nor any other ever sees one.
 import ast
 import inspect
 import types
+from collections.abc import Iterator
 from typing import Any, NamedTuple, TypeVar
 
 from .._errors import Declined
@@ -244,6 +245,14 @@ def _with_dispatcher(code: types.CodeType, dispatcher: object) -> types.CodeType
     return code.replace(co_consts=tuple(map(swapped, code.co_consts)))
 
 
+def _names_in(code: types.CodeType) -> Iterator[str]:
+    """Yields the globals and attributes that the code names, also in its comprehensions."""
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _names_in(constant)
+
+
 class Rewritten(NamedTuple):
     """The copy of a function's code."""
 
@@ -256,7 +265,7 @@ def rewrite(source: FunctionSource, dispatcher: object) -> Rewritten:
     code, original = source.code, source.definition
     if code.co_flags & _SUSPENDS:
         raise Declined(f"{code.co_name} is a generator ({place_of(code)})")
-    if names := _SEES_LOCALS.intersection(code.co_names):
+    if names := _SEES_LOCALS.intersection(_names_in(code)):
         raise Declined(f"{code.co_name} uses {min(names)} ({place_of(code)})")
     holding = _holding_names(original)
 
