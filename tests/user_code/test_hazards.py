@@ -61,3 +61,19 @@ def test_class_with_its_own_instance_check_gets_the_real_value(kind):
 def test_eval_in_a_comprehension_sees_the_real_value():
     (names,) = first_batch_of_images("return [eval('type(each).__name__') for each in [x]]")
     assert set(names) == {"Tensor"}
+
+
+@needs_torchvision
+@pytest.mark.parametrize(
+    "body",
+    [
+        "with torch.inference_mode():\n    x.sum()\nreturn not x.is_inference()",
+        "with torch.inference_mode():\n    y = x * 2\nreturn y.is_inference()",
+        "torch.set_default_dtype(torch.float64)\n"
+        "try:\n    y = self.TF.pil_to_tensor(image) / 255\n"
+        "finally:\n    torch.set_default_dtype(torch.float32)\n"
+        "return y.clone().dtype is torch.float64",
+    ],
+)
+def test_tensor_is_made_under_the_settings_of_its_own_line(body):
+    assert first_batch_of_images(body).all()

@@ -22,6 +22,11 @@ _Node = TypeVar("_Node", bound=ast.AST)
 _DISPATCHER = "<fastcollate's dispatcher>"  # a constant, which is swapped for it after compiling
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _SEES_LOCALS = {"locals", "vars", "eval", "exec", "breakpoint", "set_trace", "f_locals"}
+# A recipe would be executed under other settings than those under which it was recorded.
+_CHANGES_SETTINGS = {
+    *("autocast", "inference_mode"),
+    *("set_default_device", "set_default_dtype", "set_default_tensor_type"),
+}
 # These run later or elsewhere. They stay as they are, and the variables that they use hold nothing.
 _INNER_SCOPES = ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef, ast.GeneratorExp
 _MAY_BE_PENDING = (
@@ -261,11 +266,11 @@ class Rewritten(NamedTuple):
 
 
 def rewrite(source: FunctionSource, dispatcher: object) -> Rewritten:
-    """Returns the copy, or raises `Declined` for code that could see its own pending values."""
+    """Returns the copy, or raises `Declined` for code that could notice its pending values."""
     code, original = source.code, source.definition
     if code.co_flags & _SUSPENDS:
         raise Declined(f"{code.co_name} is a generator ({place_of(code)})")
-    if names := _SEES_LOCALS.intersection(_names_in(code)):
+    if names := (_SEES_LOCALS | _CHANGES_SETTINGS).intersection(_names_in(code)):
         raise Declined(f"{code.co_name} uses {min(names)} ({place_of(code)})")
     holding = _holding_names(original)
 
