@@ -4,6 +4,7 @@ Each class is also the built-in type that torch raises for the same input, so ex
 working. Each takes just a message, which is how a DataLoader rebuilds the error of a worker.
 """
 
+import contextlib
 import operator
 import sys
 from typing import Any
@@ -112,7 +113,8 @@ class Declined(Exception):
 def add_context(error: BaseException, context: str) -> None:
     """Adds a line to an error of the user's, whose type and traceback stay."""
     if sys.version_info >= (3, 11):
-        error.add_note(context)
+        with contextlib.suppress(AttributeError, TypeError):  # A frozen dataclass takes no note.
+            error.add_note(context)
     elif len(error.args) == 1 and isinstance(error.args[0], str):
         error.args = (f"{error.args[0]}\n{context}",)
     elif isinstance(error, OSError) and error.strerror:

@@ -1,5 +1,6 @@
 """Unusual code of the user's, which gives under ``optimize`` what it gives under torch."""
 
+import dataclasses
 import typing
 
 import numpy as np
@@ -77,3 +78,14 @@ def test_eval_in_a_comprehension_sees_the_real_value():
 )
 def test_tensor_is_made_under_the_settings_of_its_own_line(body):
     assert first_batch_of_images(body).all()
+
+
+@dataclasses.dataclass(frozen=True)
+class MissingError(Exception):
+    index: int
+
+
+def test_frozen_exception_arrives_as_it_was_raised():
+    with pytest.raises(MissingError) as caught:
+        first_batch("raise self.kind(i)", kind=MissingError)
+    assert caught.value.index == 0

@@ -5,7 +5,6 @@ followed, which means that their calls are redirected too. Everything else gets 
 """
 
 import abc
-import contextlib
 import inspect
 import operator
 import threading
@@ -54,14 +53,19 @@ class _Current(threading.local):
 _current = _Current()
 
 
-@contextlib.contextmanager
-def session_for(callees: Callees) -> Iterator[Session]:
-    outer = vars(_current).get("session")
-    _current.session = Session(callees)
-    try:
-        yield _current.session
-    finally:
-        _current.session = outer  # type: ignore[assignment]
+class session_for:
+    """Makes a new session current. A generator here would assign to the user's frozen exception."""
+
+    def __init__(self, callees: Callees) -> None:
+        self._session = Session(callees)
+
+    def __enter__(self) -> Session:
+        self._outer: Any = vars(_current).get("session")
+        _current.session = self._session
+        return self._session
+
+    def __exit__(self, *_: object) -> None:
+        _current.session = self._outer
 
 
 def _user_frames() -> Iterator[types.FrameType]:
