@@ -234,8 +234,8 @@ def _contender(wrap: Callable[[Loader], Trial], workers: int, job: tuple[_Job, i
     return wrap(shuffled(dataset, batch_size, workers, collate_fn))
 
 
-def _sized(make: Callable[[], _Job], batch_size: int) -> tuple[_Job, int]:
-    return make(), batch_size
+def _sized(name: str, batch_size: int) -> tuple[_Job, int]:
+    return JOBS[name][1](), batch_size
 
 
 def workloads() -> list[Workload]:
@@ -246,13 +246,13 @@ def workloads() -> list[Workload]:
             f"{text}, batch {{n}}",
             16 if name == "views" else 64,
             3 * 224 * 224 * 4,
-            partial(_sized, make),
+            partial(_sized, name),
             contenders,
             (Goal(ratio, (_STOCK,)),),
             12,
             needs=(*NEEDS, *needs),
         )
-        for name, (text, make, ratio, needs) in JOBS.items()
+        for name, (text, _, ratio, needs) in JOBS.items()
     ]
     alone = {_NO_WORKERS: partial(_contender, optimized, 0)}
     return [dataclasses.replace(found[0], contenders=contenders | alone), *found[1:]]
