@@ -544,3 +544,17 @@ def test_explain_names_the_line(root, capsys, part, words):
     fastcollate.optimize(DataLoader(make(), 3), explain=True)
     assert re.search(words, said := capsys.readouterr().out), said
     assert ("needs the pixels" in said) == (part != "pass")
+
+
+def test_step_that_always_needs_the_pixels_is_soon_called_as_it_is(root):
+    codes = []
+
+    def blank(image):
+        image[0] = 0
+        codes.append(sys._getframe().f_code)
+        return image
+
+    dataset = torchvision.datasets.ImageFolder(root.parent, v1.Compose([training(), blank]))
+    list(fastcollate.optimize(DataLoader(dataset, COUNT)))
+    assert codes[0] is not blank.__code__
+    assert codes[-1] is blank.__code__

@@ -46,7 +46,7 @@ class _UsersStep:
             result = choose(self._step, tuple(map(_held, inputs)), {})()
             if session.leaves(result) is None:  # One image that comes twice must stay one.
                 result = session.made_real(result)
-            has_gained = session.holds_pending(result) or self._callees.uses != uses
+            has_gained = session.has_work_waiting(result) or self._callees.uses != uses
             result = session.replaced(result, Pending.released)
         self._misses = 0 if has_gained else self._misses + 1
         self._cause = session.needs_pixels or "is not a step that we know"
