@@ -176,3 +176,20 @@ def test_nothing_is_intercepted_if_our_tensors_could_not_grow(monkeypatch):
 def test_compiled_function_inside():
     joined = torch.compile(lambda samples: torch.cat(samples) + 1, fullgraph=True, backend="eager")
     assert_same(optimized(lambda samples: joined(samples))(even()), torch.cat(even()) + 1)
+
+
+@pytest.mark.parametrize("shape", [(6, 3, 70, 70), (6, 1, 140, 140), (1, 3, 200, 200)])
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize(
+    "mix",
+    [
+        lambda x: x.roll(1, 0).mul_(0.3).add_(x.mul(0.7)),
+        lambda x: (0.3 * x + torch.roll(x, shifts=-8, dims=0) * 0.7, x.roll(6, 0), x.roll(1)),
+        lambda x: (x.clone().resize_(9, 3, 200, 200).zero_(), torch.clone(x.half()) * 0.1, x * 2),
+        lambda x: x.requires_grad_().clone().mul(0.5).roll(1, 0).grad_fn.name(),
+    ],
+)
+def test_mixing_a_batch_gives_torchs_result(shape, memory_format, mix):
+    batch = torch.rand(shape).contiguous(memory_format=memory_format)
+    loader = DataLoader([batch], collate_fn=lambda samples: mix(samples[0].detach()))
+    assert_same(list(fastcollate.optimize(loader)), list(loader))

@@ -9,7 +9,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
 from .. import _core
-from .._batch.layout import with_dims_in_order
+from .._batch.layout import has_row_major_strides, with_dims_in_order
 from .._compat import collation, modes
 from .._compat import tensors as plain_tensors
 from .._compat.eager import eager
@@ -101,12 +101,49 @@ def _pad_sequence(
     return batch if batch_first else _core.copy_array(batch.transpose(0, 1), target)
 
 
+def _is_large_and_dense(tensor: Any) -> bool:
+    is_plain = type(tensor) is torch.Tensor and tensor.ndim > 1 and _sources([tensor]) is not None
+    return is_plain and tensor.nbytes >= _LEAST_BYTES and has_row_major_strides(tensor)
+
+
+# MixUp and CutMix call these on a whole batch. Their results would otherwise be new memory.
+
+
+def _roll(
+    target: _core.Target, /, tensor: Any = None, shifts: Any = 0, dims: Any = None, **others: object
+) -> torch.Tensor | None:
+    is_usual = not others and type(shifts) is int and type(dims) is int and dims == 0
+    if not (is_usual and _is_large_and_dense(tensor) and (cut := -shifts % len(tensor))):
+        return None
+    return _cat(target, [tensor[cut:], tensor[:cut]]) if 1 not in tensor.shape else None
+
+
+def _clone(target: _core.Target, /, tensor: Any = None, **others: object) -> torch.Tensor | None:
+    return None if others or not _is_large_and_dense(tensor) else _core.copy_array(tensor, target)
+
+
+def _scale(
+    target: _core.Target, /, tensor: Any = None, factor: Any = None, **others: object
+) -> torch.Tensor | None:
+    if others or type(factor) is not float or not _is_large_and_dense(tensor):
+        return None
+    if tensor.dtype is not torch.float32 or 1 in tensor.shape:
+        return None
+    rows = _core.Rows(len(tensor), tensor.shape[1:], tensor.dtype, target)
+    return torch.mul(tensor, factor, out=rows.tensor)
+
+
 _NATIVE: dict[object, Callable[..., torch.Tensor | None]] = {
     torch.stack: _stack,
     torch.cat: _cat,
     torch.concat: _cat,
     torch.concatenate: _cat,
     collation.pad_sequence: _pad_sequence,
+    **dict.fromkeys((torch.roll, torch.Tensor.roll), _roll),
+    **dict.fromkeys((torch.clone, torch.Tensor.clone), _clone),
+    **dict.fromkeys(
+        (torch.mul, torch.Tensor.mul, torch.Tensor.__mul__, torch.Tensor.__rmul__), _scale
+    ),
 }
 
 
