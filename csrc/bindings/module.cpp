@@ -18,6 +18,7 @@
 #include "bindings/numbers.h"
 #include "bindings/rows.h"
 #include "bindings/segments.h"
+#include "bindings/shared_store.h"
 #include "bindings/sources.h"
 #include "bindings/storage.h"
 #include "bindings/torch_api.h"
@@ -45,6 +46,7 @@ PYBIND11_MODULE(_core, module, pybind11::mod_gil_not_used()) {
   bind_images(module);
   bind_rows(module);
   bind_segments(module);
+  bind_shared_store(module);
   bind_sources(module);
   bind_storage(module);
 

@@ -1,5 +1,5 @@
 from collections.abc import Callable, Sequence
-from typing import Any, final
+from typing import Any, ClassVar, final
 
 import numpy as np
 import torch
@@ -116,6 +116,19 @@ class Jpeg:
     def header(self) -> bytes: ...
     @property
     def plain_metadata(self) -> bytes: ...
+
+@final
+class SharedStore:
+    LEAST_BYTES: ClassVar[int]
+    def __init__(self, nbytes: int, address: tuple[int, int, int] | None, /) -> None: ...
+    @property
+    def address(self) -> tuple[int, int, int]: ...
+    def counts(self) -> tuple[int, int, int]: ...
+    def count(self, is_hit: bool, /) -> None: ...
+    def find(self, key: bytes, /) -> NDArray[np.uint8] | None: ...
+    def add(
+        self, key: bytes, nbytes: int, fill: Callable[[NDArray[np.uint8]], object], /
+    ) -> bool: ...
 
 @final
 class ImageTable:
