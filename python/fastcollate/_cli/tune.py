@@ -7,21 +7,20 @@ import functools
 import importlib
 import importlib.util
 import json
-import re
 import sys
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from .._errors import ArgumentError
+from .._memory.stores import parse_size
 from .._tuning.api import measure
 
 
 def _size(text: str) -> int:
-    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([KMGT]?)(I?)B?", text.upper())
-    if not match:
+    if (nbytes := parse_size(text)) is None:
         raise argparse.ArgumentTypeError(f"expected a size such as 8GB or 512MiB, got {text!r}")
-    return int(float(match[1]) * (1024 if match[3] else 1000) ** " KMGT".index(match[2] or " "))
+    return nbytes
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

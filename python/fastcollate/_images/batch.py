@@ -180,6 +180,8 @@ class ImageBatch:
         sources = [value for value in window if type(value) is Source]
         members: dict[tuple[int, Kind], list[int]] = {}
         for row, source in enumerate(sources):
+            if source.cached is not None:  # The planner would decode it.
+                return False
             if source.pixels is None and source.size[0] * source.size[1] > _MOST_PLANNED_PIXELS:
                 return False
             members.setdefault((self._owners[start + row], source.kind), []).append(row)

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from .. import _core
 from .._memory import fallbacks
 from . import pillow
-from .kinds import Pillow, Size, pixels_of
+from .kinds import Kind, Pillow, Size, pixels_of
 from .recipe import LOOK_UP, Operation, Recipe, Source, identity, source_of
 
 ONE_THREAD = _core.Target(1)
@@ -38,14 +38,23 @@ class Job(NamedTuple):
 
 def _for_engine(job: Job) -> tuple[object, ...]:
     source, run, destination = job
-    pixels, kind = source.pixels, source.kind
+    table = run[-1].table if run else identity(source.kind)
     operations = [each for each in run if each.kernel != LOOK_UP]
+    if source.cached is not None:
+        source, operations = source.cached.resolve(source, operations, _render_bytes)
+    pixels, kind = source.pixels, source.kind
     if pixels is None:  # Copy only what a leading crop keeps.
         crop = operations.pop(0) if operations and operations[0].kernel == "crop" else None
         corner, size = (crop.arguments, crop.size) if crop else ((0, 0), source.size)
         pixels = pillow.export(source.load(), corner, size)
-    table = run[-1].table if run else identity(kind)
     return pixels, kind.is_tensor, kind.channels, operations, table.entries, destination
+
+
+def _render_bytes(source: Source, run: list[Operation], destination: NDArray[np.uint8]) -> None:
+    """Does a run's kernels, and leaves out its table."""
+    if run:
+        run = [*run[:-1], run[-1]._replace(table=identity(Kind(Pillow, len(destination))))]
+    render([Job(source, run, destination)])
 
 
 def render(

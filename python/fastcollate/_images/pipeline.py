@@ -104,12 +104,18 @@ class Pipeline:
         """
         recipe = Recipe(value) if type(value) is Source else None
         for step in self.steps:
-            if recipe is None and step.has_recorders:
+            if recipe is None and (step.has_recorders or isinstance(value, Deferred)):
                 recipe = recipe_of(value)
-            recorder = step.recorder(None if recipe is None else recipe.table)
+            recorder, count = step.recorder(None if recipe is None else recipe.table), -1
+            if recipe is not None and recipe.is_fixed:
+                # The user's own steps mark their operations call by call.
+                recipe.is_fixed = step.known.is_fixed or step.known.obstacle is not None
+                count = len(recipe.operations) if step.known.is_fixed else -1
             if recipe is not None and not isinstance(recorder, str):
                 try:
                     recipe = recorder.record(recipe) or recipe
+                    if count >= 0:
+                        recipe.mark_fixed(count)
                     continue
                 except Declined as declined:
                     recorder = str(declined)
@@ -124,6 +130,8 @@ class Pipeline:
                 value = step.shadow(value if recipe is None else defer(recipe))
                 recipe = recipe_of(value) if isinstance(value, Deferred) else None
                 may_hold_deferred = True
+                if recipe is not None and count >= 0:
+                    recipe.mark_fixed(count)
         return value if recipe is None else recipe
 
     def count_hand_overs(self) -> None:

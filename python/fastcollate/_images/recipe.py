@@ -82,6 +82,7 @@ class Operation(NamedTuple):
     cause: str = ""  # why there is no kernel
     given: tuple[Any, ...] = ()  # what `function` passes on to the library
     keeps_info: bool = True  # whether the result has the metadata of a PIL image
+    is_fixed: bool = False  # whether it is the same in every epoch. Only a cache asks.
 
 
 class Erasure(NamedTuple):
@@ -112,11 +113,12 @@ class Source(NamedTuple):
     is_plain: bool = False  # whether the engine can make an image just like the one of `load`
     held_bytes: int = 0  # the memory that it takes until it is executed
     is_private: bool = False  # whether nothing but recipes can reach its pixels
+    cached: Any = None  # its `cache.CachedFile`, which the executor asks for the pixels
 
     @property
     def is_loaded(self) -> bool:
-        """Whether `load` costs nothing."""
-        return self.pixels is None or self.kind.form is not Pillow
+        """Whether `load` costs nothing, and no cache needs to see the work."""
+        return (self.pixels is None and not self.cached) or self.kind.form is not Pillow
 
 
 def source_of(image: Any) -> Source | None:
@@ -144,19 +146,20 @@ class Origin(Protocol):
 class Recipe:
     """A source, its operations, and then its erasures. `size` and `table` describe the result."""
 
-    __slots__ = "erasures", "operations", "origin", "size", "source", "table"
+    __slots__ = "erasures", "is_fixed", "operations", "origin", "size", "source", "table"
 
     def __init__(self, source: Source) -> None:
         self.source, self.size, self.table = source, source.size, identity(source.kind)
         self.operations: list[Operation] = []
         self.erasures: tuple[Erasure, ...] = ()
         self.origin: Origin | None = None
+        self.is_fixed = source.cached is not None  # until a step may have drawn
 
     def copy(self) -> "Recipe":
         other = object.__new__(Recipe)
         other.source, other.size, other.table = self.source, self.size, self.table
         other.operations, other.erasures = self.operations.copy(), self.erasures
-        other.origin = self.origin
+        other.origin, other.is_fixed = self.origin, self.is_fixed
         return other
 
     @property
@@ -192,6 +195,10 @@ class Recipe:
         self.operations.append(
             Operation(name, size, arguments, function, table, cause, given, keeps_info)
         )
+
+    def mark_fixed(self, count: int) -> None:
+        """Notes that a step which draws nothing has added the operations after that many."""
+        self.operations[count:] = (each._replace(is_fixed=True) for each in self.operations[count:])
 
     def add_mapping(self, table: Table, function: LibraryCall) -> None:
         """Adds a step that maps each value on its own. `table` follows on from this recipe's."""

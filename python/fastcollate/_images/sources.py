@@ -19,8 +19,9 @@ from .. import _core
 from .._batch.columns import Indices, NativeColumn
 from .._batch.row_threads import RowThreadPool
 from .._memory import fallbacks
+from .._memory.stores import Store
 from .._trust import FirstUseCheck
-from . import pillow
+from . import cache, pillow
 from .executor import ONE_THREAD, Job, render
 from .kinds import CHANNELS, Kind, Pillow, inspect, pixels_of
 from .recipe import Source, source_of
@@ -35,6 +36,9 @@ class Resources(NamedTuple):
     target: _core.Target
     threads: RowThreadPool
     budget: int  # the bytes that may wait
+
+
+FOR_ONE_IMAGE = Resources(ONE_THREAD, RowThreadPool(1), 0)
 
 
 class Images:
@@ -179,7 +183,33 @@ class Files(Images):
         self.obstacle = "" if pillow.opens_as_written() else "Pillow's loading has been patched"
 
     def open(self, resources: Resources) -> Iterator[object]:
-        return super().open(resources) if self.obstacle else self._open_ahead(resources)
+        if self.obstacle:
+            return super().open(resources)
+        store = cache.active.store
+        return self._open_ahead(resources) if store is None else self._open_misses(store, resources)
+
+    def _some(self, positions: list[int]) -> "Files":
+        files = [self._files[position] for position in positions]
+        return Files(lambda at: self.load(positions[at]), files, self._mode, self._turns)
+
+    def _open_again(self, position: int) -> object:
+        return next(self._some([position])._open_ahead(FOR_ONE_IMAGE))
+
+    def _open_misses(self, store: Store, resources: Resources) -> Iterator[object]:
+        """Reads only the files that the cache does not know."""
+        places = [
+            cache.CachedFile(store, file, ["files", self._mode, self._turns])
+            for file in self._files
+        ]
+        hits = [
+            place.source(functools.partial(self._open_again, position))
+            for position, place in enumerate(places)
+        ]
+        misses = self._some([at for at, hit in enumerate(hits) if hit is None])._open_ahead(
+            resources
+        )
+        for place, hit in zip(places, hits, strict=True):
+            yield hit or place.keeping(next(misses))
 
     def _open_ahead(self, resources: Resources) -> Iterator[object]:
         from PIL import Image

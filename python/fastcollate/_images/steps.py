@@ -58,6 +58,7 @@ class KnownStep(NamedTuple):
     # Returns the planner's steps for an input with that table and size, or raises `Declined`.
     plan: Callable[[Table, Size], list[planner.PlannerStep]] | None = None
     in_place: bool = False  # whether it may edit its input
+    is_fixed: bool = False  # whether it draws nothing
     # Only a step of the user's own has this. It returns why the shadow gains nothing, or "".
     obstacle: Callable[[], str] | None = None
 

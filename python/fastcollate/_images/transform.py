@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._batch.columns import Column
-from .._batch.row_threads import RowThreadPool
 from .._collate import lists, routing
 from .._collate.field import Field
 from .._compat import fetching
@@ -17,11 +16,8 @@ from .._memory import placement
 from . import steps
 from .batch import Group, ImageBatch
 from .deferred import realized
-from .executor import ONE_THREAD
 from .pipeline import Pipeline, unusual_settings
-from .sources import Resources, images_of, is_file, opened, stored_file
-
-_FOR_ONE_IMAGE = Resources(ONE_THREAD, RowThreadPool(1), 0)
+from .sources import FOR_ONE_IMAGE, images_of, is_file, opened, stored_file
 
 
 class _Planned(NamedTuple):
@@ -91,7 +87,7 @@ class Transform(routing.ValueRule):
             return self._apply(opened(sample))
         images = images_of([sample])
         try:
-            return self._apply(next(images.open(_FOR_ONE_IMAGE)))
+            return self._apply(next(images.open(FOR_ONE_IMAGE)))
         except Exception as error:
             if name := images.name(0):
                 add_context(error, f"in the image {name}")

@@ -85,6 +85,13 @@ def _to_numpy(step: Any) -> Step:
     return shadow
 
 
+def _draws_nothing(step: object, guards: Guards) -> bool:
+    if type(step).__name__ != "ResizeKeepRatio":
+        return type(step).__name__ in ("CenterCropOrPad", "TrimBorder")
+    chances = (guards.attribute(step, f"random_{name}_prob") for name in ("scale", "aspect"))
+    return not (any(chances) or isinstance(guards.attribute(step, "interpolation"), (list, tuple)))
+
+
 def describe_step(step: Any, guards: Guards) -> KnownStep | Container | None:
     """Returns how to record a step, or None for one that we do not know."""
     name, module = type(step).__name__, type(step).__module__
@@ -113,4 +120,5 @@ def describe_step(step: Any, guards: Guards) -> KnownStep | Container | None:
         shadow=_shadow_of(step, guards),
         rehearsal=lambda: _shadow_of(step, Guards(), True),
         in_place=name == "RandomErasing",
+        is_fixed=_draws_nothing(step, guards),
     )

@@ -5,6 +5,8 @@ The transform gets the batch that the library would give it, with pending images
 
 import functools
 import io
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from datasets import Dataset, Image
@@ -15,6 +17,7 @@ from .._collate.request import BatchRequest
 from .._compat import libraries, transforms
 from .._errors import Declined
 from .._guards import Guards, defining_module
+from .._images.cache_size import cache_advice
 from .._images.deferred import ONE_BY_ONE
 from .._images.pipeline import unusual_settings
 from .._images.recipe import Recipe, Source
@@ -31,36 +34,40 @@ from .._user_code.pending import Pending
 from .._user_code.survey import function_of, survey
 
 
-def _undecoded(jpeg: Any, path: str) -> object:
-    """Returns what the library makes of a whole, upright JPEG, but decodes it only on demand.
+def _undecoded(file: Any, mode: str | None, decode: Callable[[], object]) -> object:
+    """Returns what the library makes of a whole file. An upright JPEG is decoded only on demand.
 
     A transform usually leaves the original in the batch, where nothing reads it.
     """
     from PIL import Image as Pillow
 
-    image = Pillow.open(io.BytesIO(jpeg.contents))
-    image.filename = path
+    is_stored = isinstance(file, bytes)
+    image = Pillow.open(io.BytesIO(file if is_stored else Path(file).read_bytes()))
+    if (
+        image.format != "JPEG"
+        or image.info.keys() & {"exif", "xmp"}
+        or mode not in (None, image.mode)
+    ):
+        return decode()
+    image.filename = "" if is_stored else file
     transforms.forbid_drafts(image)
     return image
 
 
 def _held(feature: Image, stored: list[Any], resources: Resources) -> list[object]:
-    """Returns a column's values, with pending images for the JPEGs."""
+    """Returns a column's values, with pending images for those that need no decoding yet."""
     files = [(each or {}).get("bytes") or (each or {}).get("path") or b"" for each in stored]
 
     def load(position: int) -> object:
         return None if stored[position] is None else feature.decode_example(stored[position])
 
     values = []
-    for file, found in zip(
-        files, Files(load, files, feature.mode, True).open(resources), strict=True
-    ):
+    opened = Files(load, files, feature.mode, True).open(resources)
+    for file, found in zip(files, opened, strict=True):
         if isinstance(found, Source) and found.pixels is not None:
-            if found.kind.channels == getattr(found.pixels, "channels", 0):
-                path = "" if isinstance(file, bytes) else file
-                found = found._replace(load=functools.partial(_undecoded, found.pixels, path))
-            found = Pending(Recipe(found))
-        values.append(found.load() if isinstance(found, Source) else found)
+            lazily = functools.partial(_undecoded, file, feature.mode, found.load)
+            found = found._replace(load=lazily)
+        values.append(Pending(Recipe(found)) if isinstance(found, Source) else found)
     return values
 
 
@@ -101,6 +108,9 @@ class TransformedReader(Reader):
         _, *found = survey(self._function, owner, self._callees)
         decoded = Finding(True, "its JPEGs are decoded. Pillow decodes any other file")
         return [Finding(False, "its transform runs for each batch"), decoded, *found]
+
+    def cache_advice(self) -> str:
+        return cache_advice(None, len(self))
 
     def read(self, indices: Any, request: BatchRequest | None) -> Batch:
         if cause := unusual_settings() or "a debugger is attached" * source.is_watched():

@@ -51,6 +51,13 @@ def take_unsent() -> dict[Cause, int]:
     return unsent
 
 
+def causes() -> list[str]:
+    """Returns each cause in words, the commonest first."""
+    with _lock:
+        found = [cause for cause, _ in _counts.most_common()]
+    return [f"{reason} ({detail})" if detail else reason for reason, detail, _ in found]
+
+
 def totals() -> dict[str, int]:
     by_reason: Counter[str] = Counter()
     with _lock:

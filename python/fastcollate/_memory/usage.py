@@ -7,7 +7,7 @@ from collections import Counter
 from typing import TypedDict
 
 from .. import _core
-from . import fallbacks, pinning
+from . import fallbacks, pinning, stores
 
 CounterUpdate = tuple[tuple[int, ...], dict[fallbacks.Cause, int]]  # a worker's new counts
 _COUNTS = ("reused", "allocated", "unkept")
@@ -22,6 +22,9 @@ class Stats(TypedDict):
     bytes_idle: int
     bytes_pinned: int
     fallbacks: dict[str, int]
+    cache_hits: int
+    cache_misses: int
+    cache_bytes: int
 
 
 class _Counters:
@@ -66,6 +69,9 @@ def stats() -> Stats:
     - ``bytes_pinned``: the pinned blocks that our batches took, in use or cached by torch.
 
     ``fallbacks`` maps each reason for taking a slower path to how often that happened.
+
+    ``cache_hits``, ``cache_misses`` and ``cache_bytes`` describe the caches of decoded images that
+    this process has now. They count images, those of its workers too.
     """
     _core.forget_dead_workers()
     total = Counter(_core.mapping_stats())
@@ -73,6 +79,7 @@ def stats() -> Stats:
     total.update(_core.pool_stats(True))
     with _counters.lock:
         total.update(_counters.from_workers)
+    hits, misses, cached_bytes = stores.totals()
     return Stats(
         reused=total["reused"],
         allocated=total["allocated"],
@@ -82,6 +89,9 @@ def stats() -> Stats:
         bytes_idle=total["bytes_idle"],
         bytes_pinned=pinning.locked_bytes(),
         fallbacks=fallbacks.totals(),
+        cache_hits=hits,
+        cache_misses=misses,
+        cache_bytes=cached_bytes,
     )
 
 

@@ -18,6 +18,7 @@ from .._collate.replacement import Replacement
 from .._collate.request import is_ours, request_for
 from .._collate.stand_in import name_of
 from .._errors import Declined
+from .._memory.stores import Store
 from .._readers import resolver
 from .._readers.leaves import NEEDS_SAMPLES, LeafReaders
 from .._readers.protocol import Finding, OwnDataset
@@ -126,17 +127,37 @@ class Plan:
         is_proxy = isinstance(self.dataset, Proxy)
         return self.dataset if is_proxy else proxy_of(self.dataset, self._readers)
 
+    @property
+    def can_cache(self) -> bool:
+        """Whether the batches are read through a proxy, which is what holds a cache."""
+        return self._obstacle is None and isinstance(self.dataset, Proxy)
+
+    def use_cache(self, store: Store) -> None:
+        """Gives the plan a new proxy, which keeps decoded images in that store."""
+        self.dataset = proxy_of(self._readers.dataset, self._readers, store)
+
+    def cache_advice(self) -> list[str]:
+        """Returns what a cache would take, for each of the datasets that would gain from one."""
+        if not (self.can_cache and isinstance(self.dataset, Proxy)) or self.dataset.__store__:
+            return []
+        readers = map(self._readers.reader_of, resolver.leaves(self._readers.dataset))
+        return list(dict.fromkeys(filter(None, (each.cache_advice() for each in readers))))[:3]
+
     def dataset_explanation(self) -> str:
         """Returns the first part of `explanation`."""
         heading = f"dataset: {type(self._loader.dataset).__name__}"
-        return _explained(heading, self._dataset_findings())
+        lines = (f"  cache: {each}" for each in self.cache_advice())
+        return "\n".join([_explained(heading, self._dataset_findings()), *lines])
+
+    def parts_explanation(self) -> str:
+        """Returns what `explanation` says of the dataset and the collate function."""
+        heading = f"collate_fn: {name_of(self._loader.collate_fn)}"
+        return f"{self.dataset_explanation()}\n{_explained(heading, self._collate_findings)}"
 
     def explanation(self) -> str:
         """Returns for each part what runs natively, what does not, and what would gain most."""
-        heading = f"collate_fn: {name_of(self._loader.collate_fn)}"
-        lines = [self.dataset_explanation(), _explained(heading, self._collate_findings)]
-        lines.append("loader: a fastcollate.DataLoader with the same arguments and sampler")
-        return "\n".join([*lines, f"  to gain most: {_WORKERS}"])
+        loader = "loader: a fastcollate.DataLoader with the same arguments and sampler"
+        return f"{self.parts_explanation()}\n{loader}\n  to gain most: {_WORKERS}"
 
 
 def _explained(heading: str, findings: list[Finding]) -> str:

@@ -16,7 +16,9 @@ from .._compat import fetching, modes
 from .._compat.eager import eager
 from .._errors import Declined
 from .._guards import Guards
+from .._images import cache
 from .._memory import fallbacks
+from .._memory.stores import Store
 from .._pickling import stored_as
 from .._readers import leaves
 from .._readers.indices import SampledIndices
@@ -50,8 +52,9 @@ def find_reader(dataset: object, guards: Guards) -> Reader:
 class Proxy(HasReaders):
     """Passes everything on to the dataset of its readers."""
 
-    __slots__ = ("__collates__",)
+    __slots__ = "__collates__", "__store__"
     __collates__: ForeignCollates
+    __store__: Store | None  # its cache of decoded images
 
     @eager
     def __getitems__(self, indices: Any) -> Any:
@@ -62,7 +65,11 @@ class Proxy(HasReaders):
         try:
             if not (isinstance(indices, Sized) and len(indices)):
                 raise Declined("the indices are not a list")
-            batch = readers.read(indices, request)
+            if (store := self.__store__) is None:
+                batch = readers.read(indices, request)
+            else:
+                with cache.using(store):
+                    batch = readers.read(indices, request)
             return batch if request is ours else self.__collates__.handed_over(batch, *receiver)
         except Declined as cause:
             watched = request is None and modes.torch_is_watching()
@@ -82,7 +89,7 @@ class Proxy(HasReaders):
         dataset = self.__readers__.dataset
         value = getattr(dataset, name)
         if callable(value) and name in _integrations.copying_methods(dataset):
-            return functools.partial(_call_for_a_proxy, value)
+            return functools.partial(_call_for_a_proxy, value, self.__store__)
         return value
 
     def __setattr__(self, name: str, value: object) -> None:
@@ -94,20 +101,20 @@ class Proxy(HasReaders):
     def __dir__(self) -> list[str]:
         return dir(self.__readers__.dataset)
 
-    def __reduce_ex__(self, protocol: object) -> tuple[Callable[[object], object], tuple[object]]:
-        return proxy_of, (self.__readers__.dataset,)
+    def __reduce_ex__(self, protocol: object) -> tuple[Callable[..., object], tuple[object, ...]]:
+        return proxy_of, (self.__readers__.dataset, None, self.__store__)
 
     def __copy__(self) -> object:
-        return proxy_of(copy.copy(self.__readers__.dataset))
+        return proxy_of(copy.copy(self.__readers__.dataset), None, self.__store__)
 
     def __deepcopy__(self, memo: dict[int, object]) -> object:
-        return proxy_of(copy.deepcopy(self.__readers__.dataset, memo))
+        return proxy_of(copy.deepcopy(self.__readers__.dataset, memo), None, self.__store__)
 
 
 def _call_for_a_proxy(
-    method: Callable[..., object], *arguments: object, **options: object
+    method: Callable[..., object], store: Store | None, /, *arguments: object, **options: object
 ) -> object:
-    return proxy_of(method(*arguments, **options))
+    return proxy_of(method(*arguments, **options), None, store)
 
 
 def _passing_on(name: str) -> Callable[..., object]:
@@ -140,13 +147,16 @@ def _proxy_class(kind: type, special_methods: tuple[str, ...]) -> type:
 
 
 @stored_as("optimized_dataset")
-def proxy_of(dataset: object, readers: LeafReaders | None = None) -> Any:
+def proxy_of(
+    dataset: object, readers: LeafReaders | None = None, store: Store | None = None
+) -> Any:
     """Returns a proxy of the dataset. `readers` are those that a plan has found for it already."""
     kind: type = type(dataset)
     special = (name for name in _SPECIAL_METHODS if _defines(kind, name))
     proxy: object = object.__new__(_proxy_class(kind, tuple(special)))
     object.__setattr__(proxy, "__readers__", readers or LeafReaders(dataset, find_reader))
     object.__setattr__(proxy, "__collates__", ForeignCollates())
+    object.__setattr__(proxy, "__store__", store)
     return proxy
 
 

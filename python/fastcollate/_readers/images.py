@@ -1,5 +1,6 @@
 """Reads batches from datasets of labelled images, such as torchvision's."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
@@ -11,6 +12,7 @@ from .._batch.skeleton import IN_COLUMN, BatchSkeleton
 from .._collate.request import BatchRequest
 from .._errors import Declined
 from .._images.batch import Group, ImageBatch
+from .._images.cache_size import FILES_TO_MEASURE, cache_advice, sizes_of
 from .._images.kinds import Kind, Pillow
 from .._images.pipeline import Pipeline, unusual_settings
 from .._images.rehearsal import Rehearsal
@@ -70,6 +72,14 @@ class ImageReader(Reader):
             findings.append(Finding(True, "its JPEGs are decoded. Pillow decodes any other file"))
         kind = images.kind if isinstance(images, Frames) else Kind(Pillow, 3)
         return findings + step_findings(self._pipeline, kind, bool(images.obstacle))
+
+    def cache_advice(self) -> str:
+        spread = np.linspace(0, len(self) - 1, min(len(self), FILES_TO_MEASURE)).astype(np.int64)
+        with contextlib.suppress(Declined):
+            if isinstance(images := self._select(spread)[0], Files):
+                paths = list(map(images.name, range(len(spread))))
+                return cache_advice(self._pipeline, len(self), sizes_of(paths))
+        return ""
 
     def read(self, indices: Indices, request: BatchRequest | None) -> Batch:
         return self.read_together([Share(self, indices, np.arange(len(indices)))], request)

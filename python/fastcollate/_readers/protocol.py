@@ -65,6 +65,10 @@ class Reader(abc.ABC):
         """As `findings`, for a reader whose choices depend on the collate function."""
         return self.findings()
 
+    def cache_advice(self) -> str:
+        """Returns what ``cache=`` would take, or an empty string if it reads no image files."""
+        return ""
+
     def read_singly(self, indices: Indices, request: BatchRequest | None) -> Batch:
         """As `read`, for a ``ConcatDataset``, which would ask for one sample at a time."""
         return self.read(indices, request)

@@ -57,6 +57,11 @@ def _installed_folders() -> tuple[str, ...]:
     return tuple(os.path.join(each, "") for each in libraries)
 
 
+def is_installed(code: types.CodeType) -> bool:
+    """Returns whether the code belongs to Python or to an installed package."""
+    return code.co_filename.startswith((*_installed_folders(), "<frozen"))
+
+
 class Followed:
     """A Python function whose calls can be redirected.
 
@@ -113,6 +118,7 @@ class Callees:
         self._twins: dict[types.FunctionType, tuple[Guards, Twin | None]] = {}
         self._pipelines: dict[int, tuple[Guards, Pipeline]] = {}
         self._credit = _FREE_PIPELINES * _RETRY  # in calls, of which building one costs `_RETRY`
+        self.first_arguments: dict[object, str] = {}  # of each call on a cached image, or ""
         self.uses = 0  # how often redirected code has opened or transformed an image
         self.by_copy: dict[int, Followed] = {}  # by the id of the rewritten code
 
@@ -128,12 +134,12 @@ class Callees:
     def _consider(self, function: types.FunctionType) -> Followed | None:
         module = defining_module(function)
         package = module.partition(".")[0]
-        is_installed = function.__code__.co_filename.startswith((*_installed_folders(), "<frozen"))
+        installed = is_installed(function.__code__)
         if module.startswith(_FOLLOWED_MODULES):
             return Followed(function, False, self._dispatcher)
-        if package == "fastcollate" or (is_installed and package in _NEVER_FOLLOWED):
+        if package == "fastcollate" or (installed and package in _NEVER_FOLLOWED):
             return None
-        return Followed(function, is_installed and package != self._package, self._dispatcher)
+        return Followed(function, installed and package != self._package, self._dispatcher)
 
     def twin(self, function: types.FunctionType) -> Twin | None:
         """Returns the twin of a library's function, unless something that it calls is patched."""

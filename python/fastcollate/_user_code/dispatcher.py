@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from .._images import cache
 from .._images.deferred import type_of
 from .._images.pipeline import Pipeline
 from .._readers.early_copy import LEAST_ROW_BYTES
@@ -25,6 +26,7 @@ from .source import function_with
 from .tensor_methods import OPERATORS
 from .worth import function_gains_nothing, pipeline_gains_nothing
 
+_FIXED_CALLS = {"convert", "copy", "resize", "center_crop", "exif_transpose", "to_grayscale"}
 _Arguments = tuple[Any, ...]
 _Options = dict[str, Any]
 _Choice = Callable[[], object]  # which the user's frame calls
@@ -138,7 +140,10 @@ def _by_twin(twin: Twin, function: Any, arguments: _Arguments, options: _Options
     in_place = arguments[3] if len(arguments) > 3 else options.get("inplace", False)
     is_pure = function.__name__ == "normalize" and in_place is False
     image = _for_recording(arguments[0], is_pure)
-    return _as_it_is(partial(_recording, twin.function, image), arguments[1:], options)
+    record = _as_it_is(partial(_recording, twin.function, image), arguments[1:], options)
+    return _in_every_epoch(
+        function.__name__, arguments[0], record, (record.args[2:], record.keywords)
+    )
 
 
 def _by_pipeline(pipeline: Pipeline, arguments: _Arguments) -> _Choice:
@@ -154,6 +159,32 @@ def _by_pipeline(pipeline: Pipeline, arguments: _Arguments) -> _Choice:
     return run
 
 
+def _in_every_epoch(name: str, owner: object, record: partial[object], given: object) -> _Choice:
+    """Tells a cached image's recipe whether the call is likely to be the same in the next epoch.
+
+    That holds for a conversion or a resize, unless it has been seen with other arguments.
+    """
+    recipe = owner.recipe if isinstance(owner, Pending) else None
+    if cache.active.store is None or (recipe is not None and not recipe.is_fixed):
+        return record
+    count = 0 if recipe is None else len(recipe.operations)
+    seen, frame = _current.session.callees.first_arguments, next(_user_frames(), None)
+    place = name, frame and (frame.f_code, frame.f_lasti)
+    if seen.setdefault(place, text := repr(given)) != text:
+        seen[place] = ""
+    is_fixed = name in _FIXED_CALLS and seen[place] == text
+
+    def call() -> object:
+        result = record()
+        if isinstance(result, Pending) and result is not owner and (made := result.recipe):
+            made.is_fixed &= is_fixed
+            if made.is_fixed:
+                made.mark_fixed(count)
+        return result
+
+    return call
+
+
 class _Method(NamedTuple):
     """A method of a pending value. It is looked up late, since an argument may edit the image."""
 
@@ -164,7 +195,8 @@ class _Method(NamedTuple):
 def _by_method(method: _Method, arguments: _Arguments, options: _Options) -> _Choice:
     (owner, name), given = method, _as_it_is(_recording, arguments, options)
     if owner.has_method(name) and _current.session.callees.trusts_pillow():
-        return partial(_recording, owner.method(name), *given.args, **given.keywords)
+        record = partial(_recording, owner.method(name), *given.args, **given.keywords)
+        return _in_every_epoch(name, owner, record, (given.args, given.keywords))
     return choose(getattr(_real(owner), name), given.args, given.keywords)
 
 
@@ -286,11 +318,13 @@ class _Dispatcher:
         return choose(function, arguments, options)
 
     @staticmethod
-    def call_to_convert(function: object, /, *arguments: object, **options: object) -> _Choice:
-        """As `call`, for a result whose ``convert`` is called at once."""
+    def call_to_convert(
+        mode: object, function: object, /, *arguments: object, **options: object
+    ) -> _Choice:
+        """As `call`, for a result that is converted to that mode at once."""
         twin = type(function) is types.FunctionType and _current.session.callees.twin(function)
         if twin and twin.before_convert is not None:
-            return _as_it_is(partial(_opening, twin.before_convert), arguments, options)
+            return _as_it_is(partial(_opening, twin.before_convert, mode), arguments, options)
         return choose(function, arguments, options)
 
     @staticmethod

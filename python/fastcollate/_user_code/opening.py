@@ -4,9 +4,11 @@ A file is read when the user's code would read it, and waits only if it is a who
 error comes where it did, and a file that is rewritten later does not matter.
 """
 
+import contextlib
 import io
 import os
 import types
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -15,14 +17,17 @@ from PIL import Image, JpegImagePlugin
 from .. import _core
 from .._compat import transforms
 from .._guards import Guards
-from .._images import patches, pillow
+from .._images import cache, patches, pillow
+from .._images.deferred import defer
 from .._images.executor import ONE_THREAD
 from .._images.kinds import CHANNELS, Kind, Pillow
-from .._images.recipe import Recipe, Source
+from .._images.recipe import Recipe, Source, source_of
 from .._images.sources import decoder_obstacle, jpeg_source, private_source
 from .pending import Pending, Role, Twin
 from .pillow_calls import RECORDERS
 
+# Pillow reads these from any file object, and knows their mode and size from the header.
+_KEPT_FORMATS = "JPEG", "PNG", "WEBP", "BMP", "PPM", "TGA", "JPEG2000", "AVIF"
 _FROM_THE_HEADER = {"size", "width", "height", "mode", "format"}
 
 
@@ -33,7 +38,7 @@ def _read(file: object, most_pixels: float) -> _core.Jpeg | None:
 
 
 class Opened(Pending):
-    """A JPEG that Pillow has opened. It gets a recipe when something is about to read it."""
+    """An image that Pillow has opened. It gets a recipe when something is about to read it."""
 
     __slots__ = "_contents", "_is_exposed", "_is_read"
 
@@ -57,27 +62,55 @@ class Opened(Pending):
             self.recipe = self._recipe()
         return super().deferred()
 
-    def _recipe(self) -> Recipe | None:
-        image = self.value
+    def _recipe(self, mode: str | None = None) -> Recipe | None:
+        """Returns the recipe of the image in that mode or its own, if it is sure to load."""
+        image, file = self.value, self.value.fp
         try:
-            place = image.fp.tell()
-            image.fp.seek(0)
-            self._contents = contents = image.fp.read()
-            image.fp.seek(place)
+            place = file.tell()
+            file.seek(0)
+            self._contents = contents = file.read()
+            file.seek(place)
         except (AttributeError, OSError, ValueError):  # It is closed. Pillow will say so.
             return None
-        jpeg = _read(contents, float("inf")) if type(contents) is bytes else None
-        if jpeg is None or (jpeg.size[::-1], jpeg.channels) != (
-            image.size,
-            CHANNELS.get(image.mode),
-        ):
+        if type(contents) is not bytes:
             return None
-        info, kind = dict(image.info), Kind(Pillow, jpeg.channels)
+        info, size = dict(image.info), image.size[::-1]
 
         def load() -> Image.Image:
-            return Image.open(io.BytesIO(contents))
+            opened = Image.open(io.BytesIO(contents))
+            return opened if mode is None else opened.convert(mode)
 
-        return Recipe(Source(kind, jpeg.size, jpeg, load, lambda: info, False, len(contents), True))
+        def open_source() -> object:
+            jpeg = None if mode else _read(contents, float("inf"))
+            if jpeg and (jpeg.size, jpeg.channels) == (size, CHANNELS.get(image.mode)):
+                kind = Kind(Pillow, jpeg.channels)
+                return Source(kind, size, jpeg, load, lambda: info, False, len(contents), True)
+            if cache.active.store is None or "transparency" in info:
+                return None
+            with contextlib.suppress(Exception):  # Pillow raises it again, for the user's image.
+                return (source := source_of(load())) and source._replace(is_private=True)
+            return None
+
+        is_file = type(file) is io.BufferedReader
+        source = cache.through_cache(file.fileno() if is_file else contents, mode, open_source)
+        if not isinstance(source, Source):
+            return None
+        if source.cached is not None:
+            source.cached.hold_still()  # The file may be closed before the recipe is executed.
+        return Recipe(source)
+
+    def method(self, name: str) -> Any:
+        if name == "convert" and self.value.mode not in CHANNELS and cache.active.store:
+            return self._convert_other_mode
+        return super().method(name)
+
+    def _convert_other_mode(self, *arguments: Any, **options: Any) -> object:
+        """Lets a cache keep what a palette or an RGBA image is converted to."""
+        mode = arguments[0] if len(arguments) == 1 and not options else None
+        if type(mode) is str and mode in CHANNELS and (recipe := self._recipe(mode)) is not None:
+            self.note_reading()
+            return defer(recipe)
+        return self.real().convert(*arguments, **options)
 
     def note_reading(self) -> None:
         if not self._is_read:
@@ -104,33 +137,50 @@ class Opened(Pending):
 def open_image(*arguments: Any, **options: Any) -> object:
     """Stands for ``Image.open``."""
     image = Image.open(*arguments, **options)
-    is_jpeg = type(image) is JpegImagePlugin.JpegImageFile and pillow.opens_as_written()
-    return Opened(image) if is_jpeg else image
+    # Only a cache can spare any other format its decoding.
+    is_kept = (
+        cache.active.store
+        and image.format in _KEPT_FORMATS
+        and not getattr(image, "is_animated", False)
+    )
+    may_wait = is_kept or type(image) is JpegImagePlugin.JpegImageFile
+    return Opened(image) if may_wait and pillow.opens_as_written() else image
 
 
-def pending_file(file: object, mode: str | None) -> Pending | None:
-    """Returns the image of a path or of bytes in that mode, or None unless it is a whole JPEG."""
-    if not isinstance(file, (str, bytes, os.PathLike)):
-        return None
+def _whole_jpeg(file: object, mode: str | None) -> Source | None:
+    """Returns the source of a path in that mode, or None unless it is a whole JPEG."""
     try:
         jpeg = _read(file, Image.MAX_IMAGE_PIXELS or float("inf"))
     except (TypeError, ValueError, RuntimeError):  # It is no path that the engine can spell.
         return None
     if jpeg is None:
         return None
-
-    def load() -> Image.Image:
-        return Image.open(io.BytesIO(jpeg.contents)).convert(mode)
-
-    source = jpeg_source(jpeg, load, mode)
-    return None if source is None else Pending(Recipe(source))
+    return jpeg_source(jpeg, lambda: Image.open(io.BytesIO(jpeg.contents)).convert(mode), mode)
 
 
-def open_to_convert(*arguments: Any, **options: Any) -> object:
+def pending_file(
+    path: object, mode: str, convert: Callable[[], object], is_final: bool = True
+) -> object:
+    """Returns a file's image in that mode. `convert` has Pillow open, convert and return it.
+
+    Unless `is_final`, the caller will convert the result, so a JPEG may keep its own mode.
+    """
+
+    def open_source() -> object:
+        return _whole_jpeg(path, mode if is_final else None) or private_source(convert())
+
+    found = cache.through_cache(path, (mode, is_final), open_source)
+    return Pending(Recipe(found)) if isinstance(found, Source) else found
+
+
+def open_to_convert(mode: Any, /, *arguments: Any, **options: Any) -> object:
     """Stands for an ``Image.open`` whose result is only converted, and so needs no header."""
-    file = arguments[0] if len(arguments) == 1 and not options else None
-    pending = None if isinstance(file, bytes) else pending_file(file, None)  # Bytes name a file.
-    return pending or open_image(*arguments, **options)
+    path = arguments[0] if len(arguments) == 1 and not options else None
+    if not (
+        mode in CHANNELS and isinstance(path, (str, os.PathLike)) and pillow.opens_as_written()
+    ):
+        return open_image(*arguments, **options)
+    return pending_file(path, mode, lambda: Image.open(path).convert(mode), is_final=False)
 
 
 def as_pending(image: object) -> object:

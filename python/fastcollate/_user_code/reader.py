@@ -8,6 +8,7 @@ from typing import Any
 from .._collate.request import BatchRequest
 from .._errors import Declined, add_context
 from .._guards import Guards, defining_module
+from .._images import cache
 from .._images.deferred import ONE_BY_ONE
 from .._images.pipeline import unusual_settings
 from .._memory import fallbacks
@@ -19,7 +20,7 @@ from .assembly import Assembly
 from .callees import Callees
 from .dispatcher import DISPATCHER, follow, session_for, special_method
 from .pacing import Pacing
-from .survey import survey
+from .survey import advice_on_caching, survey
 from .whole_batch import WholeBatchReader, not_evaluated, takes_columns
 
 _LONGEST_PAUSE = 256  # batches
@@ -65,6 +66,9 @@ class CodeReader(Reader):
 
     def findings(self) -> list[Finding]:
         return survey(self._method, self._dataset, self._callees)
+
+    def cache_advice(self) -> str:
+        return advice_on_caching(self._method, self._dataset, self._callees)
 
     def findings_for(self, request: BatchRequest | None) -> list[Finding]:
         (whole,) = [self._not_whole] if self._whole is None else self._whole.findings()
@@ -136,5 +140,6 @@ class CodeReader(Reader):
             fallbacks.count(ONE_BY_ONE, f"{type(dataset).__name__} {needs_pixels}")
         seconds = (time.perf_counter() - start) / len(indices)
         has_deferred = assembly.has_gained or self._callees.uses != uses
-        self._pacing.note_redirected(None if assembly.has_copied_early else seconds, has_deferred)
+        gains_later = assembly.has_copied_early or cache.active.store is not None
+        self._pacing.note_redirected(None if gains_later else seconds, has_deferred)
         return batch

@@ -174,20 +174,20 @@ class _Rewriter:
                 return self._children(node)
         return node
 
-    def _call(self, node: ast.Call, method: str) -> ast.expr:
+    def _call(self, node: ast.Call, method: str, *hints: ast.expr) -> ast.expr:
         callee = node.func
         if not isinstance(callee, ast.Attribute):
             callee = self.real(callee)
         elif _is_conversion(node):
             assert isinstance(callee.value, ast.Call)
-            opening = self._call(callee.value, "call_to_convert")
+            opening = self._call(callee.value, "call_to_convert", node.args[0])
             callee.value = _ask("receiver", callee, opening, ast.Constant(callee.attr))
         else:
             callee.value = self._through("receiver", callee.value, ast.Constant(callee.attr))
         for keyword in node.keywords:
             keyword.value = (self.held if keyword.arg else self._opened_up)(keyword.value)
         arguments = map(self._member, node.args)
-        return _then_called(_ask(method, node, callee, *arguments, keywords=node.keywords))
+        return _then_called(_ask(method, node, *hints, callee, *arguments, keywords=node.keywords))
 
     def _comprehension(self, node: ast.ListComp | ast.DictComp) -> ast.expr:
         for loop in node.generators:

@@ -5,12 +5,14 @@ import contextlib
 import functools
 import inspect
 import types
+from collections.abc import Sized
 from typing import Any, NamedTuple
 
 import torch
 from torch.utils.data import Dataset
 
 from .._errors import Declined
+from .._images.cache_size import cache_advice
 from .._images.kinds import Kind, Pillow
 from .._images.pipeline import Pipeline
 from .._images.rehearsal import Rehearsal
@@ -52,6 +54,7 @@ class _Survey:
     def __init__(self, callees: Callees) -> None:
         self._callees, self._seen = callees, set[tuple[int, int]]()
         self.openings: list[str] = []  # places
+        self.opens_files = False
         self.pipelines: list[Pipeline] = []
         self.recordings: list[str] = []  # the places of all calls that record
         self.obstacles: list[str] = []
@@ -154,6 +157,7 @@ class _Survey:
             return None
         twin = self._callees.twin(callee) if type(callee) is types.FunctionType else None
         if twin is not None:
+            self.opens_files |= callee.__name__ in ("open", "pil_loader")
             if twin.role is not Role.MEASURES:
                 (self.openings if twin.role is Role.OPENS else self.recordings).append(place)
             return twin.role is not Role.MEASURES
@@ -221,3 +225,16 @@ def survey(method: types.FunctionType, dataset: object, callees: Callees) -> lis
         findings.append(Finding(False, f"its images go one by one: it needs the pixels at {place}"))
     findings += (Finding(False, f"calls are not followed: {each}") for each in found.obstacles)
     return list(dict.fromkeys(findings))
+
+
+def advice_on_caching(method: types.FunctionType, dataset: object, callees: Callees) -> str:
+    """Returns what ``cache=`` would take, if the method is seen to open and transform images."""
+    found = _Survey(callees)
+    with contextlib.suppress(Declined):
+        found.visit(method, dataset)
+    if not (found.opens_files and found.recordings):
+        return ""
+    count = len(dataset) if isinstance(dataset, Sized) else 0
+    return cache_advice(
+        found.pipelines[0] if len(found.recordings) == len(found.pipelines) == 1 else None, count
+    )

@@ -1,5 +1,6 @@
 """Says what runs in place of torchvision's functions where the user's own code calls them."""
 
+import functools
 import os
 import types
 
@@ -7,6 +8,7 @@ from torchvision.datasets import folder
 
 from ..._guards import Guards
 from ..._images.patches import guard_pillow
+from ..._images.pillow import opens_as_written
 from ..._user_code.opening import as_pending, pending_file
 from ..._user_code.pending import Role, Twin
 from . import patches
@@ -20,8 +22,9 @@ def twin_for(function: types.FunctionType, guards: Guards) -> Twin | None:
 
         def load(*arguments: object, **options: object) -> object:
             is_path = len(arguments) == 1 and isinstance(arguments[0], (str, os.PathLike))
-            pending = pending_file(arguments[0], "RGB") if is_path and not options else None
-            return pending or as_pending(function(*arguments, **options))
+            if options or not (is_path and opens_as_written()):
+                return as_pending(function(*arguments, **options))
+            return pending_file(arguments[0], "RGB", functools.partial(function, arguments[0]))
 
         return Twin(load, Role.OPENS)
     if not function.__module__.startswith(MODULES):

@@ -41,6 +41,11 @@ _SHADOWED = {
     *("AutoAugment", "RandAugment", "TrivialAugmentWide"),
     *("ImageClassification", "SemanticSegmentation"),
 }
+# These draw nothing, so a cache may keep their results.
+_FIXED = {
+    *("Resize", "CenterCrop", "Pad", "Grayscale", "RGB", "Identity"),
+    *("ImageClassification", "SemanticSegmentation"),
+}
 # The methods that may call a function of an image.
 _SHADOW_METHODS = "forward", "transform", *transforms.OLD_METHODS[1:], transforms.APPLY
 
@@ -161,6 +166,7 @@ def describe_step(step: Any, guards: Guards) -> KnownStep | Container | None:
         (lambda: shadow_of(step, Guards(), p=1.0).forward) if has_shadow else None,
         plan,
         bool(guards.item(vars(step), "inplace")),
+        name in _MAPPING or name in _FIXED,
     )
 
 
