@@ -94,6 +94,10 @@ class OutOfTimeError(WorkerError):
     """A trial of `tune` did not end in the time that it had."""
 
 
+class CheckError(CollateError, AssertionError):
+    """``check=`` has found a batch that differs from torch's."""
+
+
 class CompatibilityError(CollateError, RuntimeError):
     """A feature needs a private name that this version of torch or Python lacks."""
 

@@ -1,19 +1,24 @@
 """`optimize`."""
 
 import functools
+import warnings
 from collections.abc import Callable, ValuesView
-from typing import Any, Protocol, TypeVar, overload
+from typing import Any, NamedTuple, Protocol, TypeVar, overload
 
 from torch.utils import data as torch_data
 from torch.utils.data import Dataset, IterableDataset
 
 from ._collate.field import type_name
 from ._dataloader import DataLoader
-from ._errors import ArgumentTypeError
+from ._errors import ArgumentTypeError, integer_argument
 from ._loader.config import PASSED_ON
+from ._memory import stores
 from ._optimize.plan import Plan
+from ._tuning.checking import check_batches
 
 _Sample = TypeVar("_Sample")
+_Size = float | str | None
+_CHECKED_BATCH_SIZE = 8  # for a dataset, which has none
 _HARMLESS = ("__init__", "__repr__", "__str__", "__class_getitem__", "__annotate_func__")
 
 
@@ -38,22 +43,34 @@ def _also_named_loader(function: Callable[..., Any]) -> Callable[..., Any]:
 
 @overload
 def optimize(
-    loader_or_dataset: torch_data.DataLoader[_Sample], *, explain: bool = False
+    loader_or_dataset: torch_data.DataLoader[_Sample],
+    *,
+    explain: bool = False,
+    cache: _Size = None,
+    check: int = 0,
 ) -> DataLoader[_Sample]: ...
-
-
-@overload
-def optimize(loader_or_dataset: _Dataset, *, explain: bool = False) -> _Dataset: ...
 
 
 @overload
 def optimize(
-    *, loader: torch_data.DataLoader[_Sample], explain: bool = False
+    loader_or_dataset: _Dataset, *, explain: bool = False, cache: _Size = None, check: int = 0
+) -> _Dataset: ...
+
+
+@overload
+def optimize(
+    *,
+    loader: torch_data.DataLoader[_Sample],
+    explain: bool = False,
+    cache: _Size = None,
+    check: int = 0,
 ) -> DataLoader[_Sample]: ...
 
 
 @_also_named_loader
-def optimize(loader_or_dataset: object, *, explain: bool = False) -> object:
+def optimize(
+    loader_or_dataset: object, *, explain: bool = False, cache: _Size = None, check: int = 0
+) -> object:
     """Returns a faster loader or dataset, with the same batches and random draws.
 
     For a loader, the result has the same arguments and sampler. A dataset or collate function that
@@ -64,24 +81,30 @@ def optimize(loader_or_dataset: object, *, explain: bool = False) -> object:
     For a dataset, the result is one to give to code that builds its own loader. Its attributes and
     methods are the original's.
 
-    It loads nothing, draws no random number, and leaves its argument as it is.
+    It draws no random number, and leaves its argument as it is. Only `check` loads batches.
 
     Args:
         loader_or_dataset: Torch's loader, ours, or a dataset. A loader may also be passed as
             ``loader=``.
         explain: Print the plan: for each part, what runs natively, what does not, and the one
             change that would gain most.
+        cache: The most memory for decoded images, in bytes or as in ``"8GB"``. Later epochs then
+            need no decoder. It is shared by the workers, and each call has its own.
+        check: Load so many first batches both ways now, in child processes, and raise a
+            `CollateError` at a difference. A dataset is checked in batches of 8.
 
     Returns:
         For a loader, a `fastcollate.DataLoader`. But if its class has methods of its own, such as
             ``__iter__``, then the loader itself, which gains no ``state_dict``. For a dataset, a
             proxy of it, or the dataset itself if it is a stream or has nothing to gain.
     """
+    nbytes = None if cache is None else stores.size_argument("cache", cache)
+    options = _Options(explain, nbytes, integer_argument("check", check, least=0))
     if isinstance(loader_or_dataset, torch_data.DataLoader):
-        return _optimize_loader(loader_or_dataset, explain)
+        return _optimize_loader(loader_or_dataset, options)
     advice = _what_to_pass(loader_or_dataset)
     if isinstance(loader_or_dataset, Dataset) or (_is_indexable(loader_or_dataset) and not advice):
-        return _optimize_dataset(loader_or_dataset, explain)
+        return _optimize_dataset(loader_or_dataset, options)
     raise ArgumentTypeError(
         f"expected a DataLoader or a dataset, got {type_name(loader_or_dataset)}.{advice}"
     )
@@ -91,25 +114,59 @@ def _is_indexable(value: object) -> bool:
     return hasattr(type(value), "__getitem__") and not isinstance(value, (str, bytes))
 
 
-def _optimize_dataset(dataset: Any, explain: bool) -> object:
-    plan = Plan(torch_data.DataLoader(dataset))
-    if explain:
+class _Options(NamedTuple):
+    explain: bool
+    cache: int | None
+    check: int
+
+
+def _warn_of_unused_cache() -> None:
+    warnings.warn(
+        "fastcollate: cache= does nothing here, since the dataset is loaded as it is. "
+        "explain=True says why.",
+        stacklevel=5,
+    )
+
+
+def _planned(loader: torch_data.DataLoader[Any], options: _Options) -> Plan:
+    plan = Plan(loader)
+    if options.cache is not None:
+        stores.require_room(options.cache)
+    if options.check:
+        check_batches(loader, plan, options.check)
+    if options.cache is not None and plan.can_cache:
+        plan.use_cache(stores.new_store(options.cache))
+    return plan
+
+
+def _optimize_dataset(dataset: Any, options: _Options) -> object:
+    is_checked = options.check and not isinstance(dataset, IterableDataset)
+    if is_checked and not hasattr(dataset, "__len__"):
+        raise ArgumentTypeError("check: a dataset without a length can only be checked in a loader")
+    plan = _planned(torch_data.DataLoader(dataset, _CHECKED_BATCH_SIZE), options)
+    if options.cache is not None and not plan.can_cache:
+        _warn_of_unused_cache()
+    if options.explain:
         print(plan.dataset_explanation())
     faster = plan.standalone_dataset()
     return dataset if faster is None else faster
 
 
-def _optimize_loader(loader: torch_data.DataLoader[Any], explain: bool) -> object:
+def _optimize_loader(loader: torch_data.DataLoader[Any], options: _Options) -> object:
     if own := _own_methods(type(loader)):
-        if explain:
+        if options.cache is not None:
+            _warn_of_unused_cache()
+        if options.explain:
             print(
                 f"loader: kept as it is, because {type(loader).__name__} has its own "
                 f"{', '.join(own[:3])}.\n  to gain most: If a framework made it from a loader of "
                 "yours, optimize that one first."
             )
         return loader
-    plan = Plan(loader)
-    if explain:
+    plan = _planned(loader, options)
+    if options.cache is not None and not plan.can_cache:
+        _warn_of_unused_cache()
+    if options.explain:
         print(plan.explanation())
     return _rebuilt(loader, plan.dataset, plan.collate_fn)
 

@@ -11,7 +11,7 @@ from .._collate.field import type_name
 from .._errors import ArgumentError, ArgumentTypeError, OutOfTimeError, integer_argument
 from .._loader.config import LoaderConfig, LoaderExtras
 from .._progress import progress_bar
-from .candidates import candidates_for, time_candidates
+from .candidates import candidates_for, notes_for, time_candidates
 from .isolation import random_state_kept
 from .report import Report, make_report
 from .search import Search
@@ -99,4 +99,6 @@ def measure(
             raise OutOfTimeError(
                 f"{seconds:g} s is too short for even a few samples. Allow more seconds."
             ) from None
-        return make_report(search, config, time_candidates(search, candidates, spared))
+        report = make_report(search, config, time_candidates(search, candidates, spared))
+        report.notes.extend(notes_for(loader))
+        return report

@@ -32,6 +32,12 @@ def candidates_for(loader: DataLoader[object]) -> list[Candidate]:
     return found
 
 
+def notes_for(loader: DataLoader[object]) -> list[str]:
+    """Returns what a cache would take. A trial cannot show its gain, which needs a second epoch."""
+    advice = Plan(getattr(loader, "base_dataloader", loader)).cache_advice()
+    return [each.replace("cache=", "optimize(loader, cache=...)") for each in advice]
+
+
 def time_candidates(
     search: Search, candidates: list[Candidate], seconds: float
 ) -> dict[str, Result]:

@@ -28,6 +28,7 @@ from .._ipc.pickled_dataset import PickledDataset
 from .._ipc.unsharing import nothing_shared
 from .._loader.source import Failure
 from .._loader.workers import deaths, errors
+from .._memory import stores
 from . import inherited, mappings
 
 _Input = TypeVar("_Input")
@@ -136,7 +137,7 @@ def _as_failure(error: Exception, has_read_only_memory: bool) -> Failure:
 
 def _serve(call: Any, pipe: Connection, descriptors: list[inherited.Descriptor] | None) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent stops us
-    detached = None
+    detached, stores.is_paused = None, True
     if descriptors is not None:
         os.setpgid(0, 0)  # so that its workers end with it
         detached = inherited.Detached(descriptors)
