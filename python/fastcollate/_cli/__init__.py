@@ -7,15 +7,16 @@ from collections.abc import Sequence
 
 from .._bench.runner import BenchmarkError
 from .._errors import CollateError
-from . import bench, info, tune
+from . import bench, info, run, tune
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="fastcollate")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, module in {"bench": bench, "info": info, "tune": tune}.items():
+    for name, module in {"bench": bench, "info": info, "run": run, "tune": tune}.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
-        command.add_argument("--json", action="store_true", help="print JSON instead of text")
+        if module is not run:
+            command.add_argument("--json", action="store_true", help="print JSON instead of text")
         module.add_arguments(command)
         command.set_defaults(run=module.run)
     options = parser.parse_args(arguments)
