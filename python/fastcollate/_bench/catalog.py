@@ -8,6 +8,7 @@ import torch
 from .. import _core
 from . import (
     augmentations,
+    caching,
     datasets,
     epochs,
     images,
@@ -35,6 +36,7 @@ def all_workloads() -> list[Workload]:
         images,
         augmentations,
         own_images,
+        caching,
         own_rows,
         operations,
         training,

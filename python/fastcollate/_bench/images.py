@@ -32,7 +32,7 @@ _FILES, _REPEATS = 256, 3
 _SIZES = (500, 375), (375, 500), (500, 333), (640, 480), (320, 240), (800, 600)
 
 
-def _photos(count: int, sizes: tuple[tuple[int, int], ...]) -> list[Any]:
+def photos_of(count: int, sizes: tuple[tuple[int, int], ...]) -> list[Any]:
     """Cut from the photographs that scikit-image ships."""
     data, pillow = import_module("skimage.data"), import_module("PIL.Image")
     whole = [pillow.fromarray(getattr(data, name)()) for name in _PHOTOS]
@@ -45,7 +45,7 @@ def _photos(count: int, sizes: tuple[tuple[int, int], ...]) -> list[Any]:
     return photos
 
 
-def _transform(version: str, name: str) -> Any:
+def transform_of(version: str, name: str) -> Any:
     steps = import_module("torchvision.transforms" + ".v2" * (version == "v2"))
     geometry = {
         "train": [steps.RandomResizedCrop(224), steps.RandomHorizontalFlip()],
@@ -61,13 +61,13 @@ def _transform(version: str, name: str) -> Any:
 def folder(version: str, name: str, batch_size: int) -> Job:
     directory, mixed = tempfile.TemporaryDirectory(), name == "validation"
     (root := Path(directory.name, "photos")).mkdir()
-    for number, photo in enumerate(_photos(_FILES, _SIZES if mixed else _SIZES[:1])):
+    for number, photo in enumerate(photos_of(_FILES, _SIZES if mixed else _SIZES[:1])):
         kind = number % 20 if mixed else None
         photo = photo.convert("L") if kind == 0 else photo
         suffix = {1: "png", 2: "webp"}.get(kind or 0, "jpg")
         photo.save(root / f"{number}.{suffix}", quality=90, progressive=kind == 3)
     dataset = import_module("torchvision.datasets").ImageFolder(
-        directory.name, _transform(version, name)
+        directory.name, transform_of(version, name)
     )
     dataset.samples *= _REPEATS
     dataset.directory = directory
@@ -76,10 +76,10 @@ def folder(version: str, name: str, batch_size: int) -> Job:
 
 def cifar(batch_size: int) -> Job:
     dataset = object.__new__(import_module("torchvision.datasets").CIFAR10)  # with no download
-    planes = np.stack(_photos(512, ((32, 32),))).transpose(0, 3, 1, 2)
+    planes = np.stack(photos_of(512, ((32, 32),))).transpose(0, 3, 1, 2)
     dataset.data = np.ascontiguousarray(np.tile(planes, (24, 1, 1, 1))).transpose(0, 2, 3, 1)
     dataset.targets = [number % 10 for number in range(len(dataset.data))]
-    dataset.transform, dataset.target_transform = _transform("v1", "cifar"), None
+    dataset.transform, dataset.target_transform = transform_of("v1", "cifar"), None
     return dataset, batch_size
 
 
@@ -103,11 +103,11 @@ def _camera_files(batch_size: int) -> Job:
     """Makes files of about 8 MB, from a 12-megapixel photograph with a sensor's noise."""
     directory = tempfile.TemporaryDirectory()
     (root := Path(directory.name, "photos")).mkdir()
-    pixels = np.array(_photos(1, ((4000, 3000),))[0])
+    pixels = np.array(photos_of(1, ((4000, 3000),))[0])
     pixels ^= np.random.default_rng(0).integers(0, 24, pixels.shape, np.uint8)
     import_module("PIL.Image").fromarray(pixels).save(root / "0.jpg", quality=97)
     dataset = import_module("torchvision.datasets").ImageFolder(
-        directory.name, _transform("v1", "train")
+        directory.name, transform_of("v1", "train")
     )
     dataset.samples *= batch_size
     dataset.directory = directory
@@ -115,11 +115,11 @@ def _camera_files(batch_size: int) -> Job:
 
 
 def _one_image(size: tuple[int, int], batch_size: int) -> object:
-    return _photos(1, (size,))[0]
+    return photos_of(1, (size,))[0]
 
 
 def _on_one_image(name: str, wrap: Callable[[Any], Any], image: object) -> Trial:
-    return call(wrap(_transform("v1", name)), image)
+    return call(wrap(transform_of("v1", name)), image)
 
 
 def _single_image_workload(name: str, size: tuple[int, int]) -> Workload:
@@ -167,12 +167,12 @@ def _in_this_process(wrap: Callable[[Any], Trial], job: Job) -> Trial:
 class _Frames(Dataset[Any]):
     def __init__(self) -> None:
         self.file = tempfile.TemporaryFile()  # noqa: SIM115
-        for photo in _photos(_FILES, _SIZES[:1]) * _REPEATS:
+        for photo in photos_of(_FILES, _SIZES[:1]) * _REPEATS:
             self.file.write(photo.tobytes())
         self.file.flush()
         self.frames = np.memmap(self.file, np.uint8, "r").reshape(-1, 375, 500, 3)
         steps = import_module("torchvision.transforms")
-        self.transform = steps.Compose([steps.ToPILImage(), _transform("v1", "train")])
+        self.transform = steps.Compose([steps.ToPILImage(), transform_of("v1", "train")])
 
     def __len__(self) -> int:
         return len(self.frames)

@@ -33,7 +33,7 @@ class _Photos(Dataset[Any]):
         return len(self.paths)
 
 
-class _FromFrame(_Photos):
+class FromFrame(_Photos):
     def __init__(self, photos: Any) -> None:
         super().__init__(photos)
         self.root = os.path.dirname(self.paths[0])
@@ -198,13 +198,13 @@ def _with_views() -> _Job:
 JOBS: dict[str, tuple[str, Callable[[], _Job], float, tuple[str, ...]]] = {
     "frame": (
         "a DataFrame of paths, Image.open and the ImageNet steps",
-        lambda: (_FromFrame(_photos()), None),
+        lambda: (FromFrame(_photos()), None),
         3,
         ("pandas",),
     ),
     "frame-jitter": (
         "the same with rotation and jitter",
-        lambda: (_FromFrame(augmentations.job("rotation", 0)[0]), None),
+        lambda: (FromFrame(augmentations.job("rotation", 0)[0]), None),
         3.5,
         ("pandas",),
     ),
