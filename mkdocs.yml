@@ -14,6 +14,7 @@ nav:
   - Guide:
       - optimize: optimize.md
       - Your own __getitem__: your-code.md
+      - fastcollate run: run.md
       - collate.md
       - recipes.md
       - datasets.md
