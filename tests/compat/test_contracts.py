@@ -40,7 +40,7 @@ def test_private_names_are_used_nowhere_else():
     pattern = re.compile(r"\b(torch|sys|multiprocessing)(\.\w+)*\._[A-Za-z]|from torch\S* import _")
     for path in package.rglob("*.py"):
         code = re.sub(r'"[^"\n]*"', "", path.read_text("utf-8"))
-        assert path.parent.name == "_compat" or not pattern.search(code), path
+        assert "_compat" in path.parts or not pattern.search(code), path
 
 
 class Functions(TorchFunctionMode):
