@@ -179,6 +179,19 @@ def test_step_that_edits_its_image_cannot_reach_the_stored_one(root, name, posit
     assert_epochs_alike(*cached(datasets_in(root, transform)[name]), 4)
 
 
+class UsesTheOriginalAgain(Own):
+    def __getitem__(self, index):
+        with Image.open(self.paths[index]) as file:
+            image = file.convert("RGB")
+        return self.transform(image), self.transform(file.convert("RGB")), file.filename
+
+
+def test_opened_image_can_be_used_after_it_was_converted(root):
+    fast, loader = cached(UsesTheOriginalAgain(root, resizing()))
+    assert_epochs_alike(fast, loader)
+    assert fastcollate.stats()["cache_hits"] >= 2 * COUNT
+
+
 def test_size_is_a_hard_bound_and_a_part_gains_in_proportion(root):
     fast, loader = cached(torchvision.datasets.ImageFolder(root, training()), 130_000)
     assert_epochs_alike(fast, loader, 1)

@@ -119,8 +119,10 @@ class Opened(Pending):
 
     def real(self) -> Any:
         if self._is_read and not self._is_exposed:
-            self.value.fp = io.BytesIO(self._contents)
-            self.value.load()
+            # A plugin may keep the closed file in more places than `fp`, so start afresh.
+            image = Image.open(io.BytesIO(self._contents))
+            image.load()
+            image.filename, self.value = self.value.filename, image
         self.recipe, self._is_exposed = None, True
         return self.value
 
