@@ -1,5 +1,7 @@
 """``optimize(check=N)``."""
 
+import collections
+import dataclasses
 import os
 import random
 from unittest import mock
@@ -53,6 +55,48 @@ def test_difference_is_named_with_its_field_index_and_values(wrap):
         fastcollate.optimize(wrap(rows), check=1)
         with pytest.raises(fastcollate.CollateError, match=words):
             fastcollate.optimize(wrap(rows), check=99)
+
+
+def in_a_local_class(values, **options):
+    # It is pickled by value, as the classes of a script are.
+    return dataclasses.make_dataclass("Batch", ["values"], **options)(values)
+
+
+def in_a_cycle(values):
+    (cycle := [values]).append(cycle)
+    return cycle
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="The child must inherit the fault.")
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        in_a_local_class,
+        lambda values: in_a_local_class(values, slots=True),
+        in_a_cycle,
+        collections.deque,
+        torch.Tensor.to_sparse,
+        lambda values: torch.nested.nested_tensor(list(values)),
+        lambda values: np.array([values.numpy(), None], object),
+        lambda values: (values, values.to("meta"), (each for each in values)),
+    ],
+)
+@pytest.mark.filterwarnings("error:fastcollate cannot check", "ignore:.*nested tensors")
+def test_batches_of_any_type_are_compared(wrap):
+    def collate(samples):
+        batch = torch.utils.data.default_collate(samples)
+        return wrap(batch[0])
+
+    def faulty(self, indices, request):
+        return read(self, indices[::-1].copy(), request)
+
+    read, rows = ArrayReader.read, TensorDataset(torch.arange(16.0).view(8, 2))
+    fastcollate.optimize(loader := DataLoader(rows, 4, collate_fn=collate), check=1)
+    with (
+        mock.patch.object(ArrayReader, "read", faulty),
+        pytest.raises(fastcollate.CollateError, match="In batch 0"),
+    ):
+        fastcollate.optimize(loader, check=1)
 
 
 class Unrepeatable(Drawing):

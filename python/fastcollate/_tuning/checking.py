@@ -7,7 +7,7 @@ states, and the dataset, the sampler and the generators here stay as they were.
 import itertools
 import random
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,15 +17,15 @@ from torch.utils.data import DataLoader, IterableDataset
 from .._compat import loaders
 from .._errors import ArgumentError, CheckError, UntouchableError
 from .._optimize.plan import Plan
-from .._tree import Path
 from .isolation import Isolation
+from .snapshots import Snapshot, difference_between, snapshot_of
 
 _LONGEST_SECONDS = 24 * 3600
 _PASSED_ON = "num_workers", "worker_init_fn", "generator", "drop_last", "timeout", "prefetch_factor"
 
 
 class _Loaded(NamedTuple):
-    batches: list[object]  # The last is the name of an error's class, if there was one.
+    batches: list[Snapshot]  # The last is the name of an error's class, if there was one.
     indices: list[object]  # of each batch
     draws: tuple[object, ...]  # the next number of each global generator
 
@@ -54,76 +54,27 @@ class _Job(NamedTuple):
 
 
 def _load(job: _Job) -> _Loaded:
-    sampler, batches = _Noting(job.sampler), list[object]()
+    sampler, batches = _Noting(job.sampler), list[Snapshot]()
     loader = loaders.stock_loader(job.dataset, sampler, job.is_batched, **job.arguments)
     random.setstate(job.states[0])  # A child starts with other states.
     np.random.set_state(job.states[1])
     torch.set_rng_state(job.states[2])
     try:
-        batches.extend(itertools.islice(loader, job.batches))
+        batches.extend(map(snapshot_of, itertools.islice(loader, job.batches)))
     except (OSError, UntouchableError):
         raise  # It may come from the child's isolation.
     except Exception as error:
         built_in = next(each for each in type(error).__mro__ if each.__module__ == "builtins")
-        batches.append(f"<{built_in.__name__} raised>")
+        batches.append(snapshot_of(f"<{built_in.__name__} raised>"))
     return _Loaded(
         batches, sampler.indices, (random.random(), np.random.rand(), torch.rand(()).item())
     )
 
 
-class _Difference(NamedTuple):
-    path: Path
-    row: int | None
-    ours: object
-    theirs: object
-
-
-def _array_difference(ours: Any, theirs: Any, path: Path) -> _Difference | None:
-    if getattr(ours, "layout", torch.strided) is not torch.strided:
-        ours, theirs = ours.to_dense(), theirs.to_dense()
-    for name in "dtype", "shape", "stride":
-        left, right = (getattr(each, name, None) for each in (ours, theirs))
-        left, right = (each() if callable(each) else each for each in (left, right))
-        if left != right:
-            return _Difference(path, None, f"the {name} {left}", f"the {name} {right}")
-    differs = np.asarray((ours != theirs) & ((ours == ours) | (theirs == theirs)))
-    if not differs.any():
-        return None
-    at = tuple(map(int, np.unravel_index(differs.argmax(), differs.shape)))
-    values = (f"{np.asarray(each[at].tolist()).item()!r} at {list(at)}" for each in (ours, theirs))
-    return _Difference(path, at[0] if at else None, *values)
-
-
-def _difference(ours: Any, theirs: Any, path: Path = ()) -> _Difference | None:
-    """Returns where two values first differ, in their types, keys, strides or contents."""
-    if type(ours) is not type(theirs):
-        return _Difference(path, None, *(repr(each)[:200] for each in (ours, theirs)))
-    if isinstance(ours, (torch.Tensor, np.ndarray)):
-        return _array_difference(ours, theirs, path)
-    keys: tuple[Sequence[Any], Sequence[Any]]
-    if isinstance(ours, Mapping):
-        keys = list(ours.keys()), list(theirs.keys())
-    elif isinstance(ours, (list, tuple)):
-        keys = range(len(ours)), range(len(theirs))
-    elif hasattr(ours, "__dict__") and not type(ours).__module__.startswith("PIL."):
-        fields = type(ours).to_dict if hasattr(type(ours), "to_dict") else vars  # as for graphs
-        return _difference(fields(ours), fields(theirs), path)
-    else:
-        has_equality = any("__eq__" in vars(each) for each in type(ours).__mro__[:-1])
-        if not has_equality or ours == theirs or (ours != ours and theirs != theirs):
-            return None
-        row = path[-1] if path and type(path[-1]) is int else None
-        return _Difference(path, row, repr(ours), repr(theirs))
-    if keys[0] != keys[1]:
-        return _Difference(path, None, *(f"the fields {list(each)}" for each in keys))
-    found = (_difference(ours[key], theirs[key], (*path, key)) for key in keys[0])
-    return next(filter(None, found), None)
-
-
 def _first_difference(ours: _Loaded, theirs: _Loaded, has_indices: bool) -> str:
-    pairs = itertools.zip_longest(ours.batches, theirs.batches, fillvalue="<no batch>")
+    pairs = itertools.zip_longest(ours.batches, theirs.batches, fillvalue=snapshot_of("<no batch>"))
     for number, pair in enumerate(pairs):
-        if (found := _difference(*pair)) is None:
+        if (found := difference_between(*pair)) is None:
             continue
         where = f"batch {number}" + f", field {list(found.path)}" * bool(found.path)
         if has_indices and number < len(theirs.indices):
