@@ -14,6 +14,7 @@ import textwrap
 import time
 import types
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -37,30 +38,53 @@ class Waiting:
     batches: int = 0
 
 
+class _Parts:
+    """A loader's own dataset and collate function, and the faster ones for its iterators.
+
+    Those may refer to the loader, so a strong reference from a `Run` would keep it and its workers
+    for ever. This object refers to itself instead, and so lasts until it is collected as garbage.
+    """
+
+    def __init__(self, loader: DataLoader[Any], plan: Plan) -> None:
+        self._own = loader.dataset, loader.collate_fn
+        self.faster = plan.dataset, plan.collate_fn
+        self.itself: _Parts | None = self
+
+    def are_of(self, loader: DataLoader[Any]) -> bool:
+        return loader.dataset is self._own[0] and loader.collate_fn is self._own[1]
+
+
 class _Account:
-    """Keeps one loader's plan, for as long as the loader has the same parts."""
+    """Plans for one loader, and plans again if its parts have changed or have been collected."""
 
     waiting: Waiting
 
     def __init__(self, run: "Run", place: str) -> None:
         self._run, self._place = run, place
-        self._own: tuple[object, object] = None, None
-        self._faster: tuple[object, object] = None, None
+        self._parts: Callable[[], _Parts | None] = lambda: None
+        self._checked: tuple[int, int] | None = None
 
-    def faster_parts(self, loader: DataLoader[Any]) -> tuple[object, object]:
-        """Returns the dataset and the collate function for an iterator of the loader."""
-        if loader.dataset is not self._own[0] or loader.collate_fn is not self._own[1]:
-            plan, run = Plan(loader), self._run
-            if run.check:
-                check_batches(loader, plan, run.check)
-            if run.cache_bytes is not None and plan.can_cache:
-                plan.use_cache(run.store())
-            explanation = plan.parts_explanation().replace("cache=", "--cache")
-            self.waiting = run.places.setdefault((self._place, explanation), Waiting(explanation))
-            self._own = loader.dataset, loader.collate_fn
-            self._faster = plan.dataset, plan.collate_fn
-            run.is_first_rank &= _is_first_rank()
-        return self._faster
+    def parts_for(self, loader: DataLoader[Any]) -> _Parts:
+        """Returns the parts for an iterator of the loader, which should hold on to them."""
+        if (parts := self._parts()) is not None and parts.are_of(loader):
+            return parts
+        self.release()
+        plan, run, ids = Plan(loader), self._run, (id(loader.dataset), id(loader.collate_fn))
+        if run.check and ids != self._checked:
+            check_batches(loader, plan, run.check)
+            self._checked = ids
+        if run.cache_bytes is not None and plan.can_cache:
+            plan.use_cache(run.store())
+        explanation = plan.parts_explanation().replace("cache=", "--cache")
+        self.waiting = run.places.setdefault((self._place, explanation), Waiting(explanation))
+        self._parts = weakref.ref(parts := _Parts(loader, plan))
+        run.is_first_rank &= _is_first_rank()
+        return parts
+
+    def release(self) -> None:
+        """Lets the parts go with their last iterator, without waiting for a collection."""
+        if (parts := self._parts()) is not None:
+            parts.itself = None
 
 
 def _place_of(caller: types.FrameType) -> str | None:
@@ -113,7 +137,11 @@ class Run:
 
     def _keep(self, loader: object, place: str | None) -> None:
         self._accounts[id(loader)] = None if place is None else _Account(self, place)
-        weakref.finalize(loader, self._accounts.pop, id(loader), None).atexit = False
+        weakref.finalize(loader, self._forget, id(loader)).atexit = False
+
+    def _forget(self, key: int) -> None:
+        if (account := self._accounts.pop(key, None)) is not None:
+            account.release()
 
     def account_of(self, loader: object) -> _Account | None:
         """Returns None for a loader that belongs to this package."""

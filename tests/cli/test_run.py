@@ -99,6 +99,27 @@ def test_bad_arguments_are_refused_before_the_script_starts(python, arguments, w
     assert (ended.returncode, ended.stdout, words in ended.stderr) == (1, "", True)
 
 
+def test_loader_and_dataset_are_freed_as_without_us(python):
+    script = """
+    import gc, weakref
+    gc.disable()
+    for refers_to_its_loader in False, True:
+        loader = DataLoader(rows := Rows(), 16)
+        rows.loader = loader if refers_to_its_loader else None
+        for _ in range(2):
+            print(len(list(loader)), gc.collect() * 0)
+        list(loader)
+        alive = weakref.ref(rows)
+        del rows, loader
+        if refers_to_its_loader:
+            gc.collect()
+        print(alive() is None)
+    """
+    ended = python(*RUN, "train.py", script=script)
+    assert ended.stdout == "4 0\n4 0\nTrue\n" * 2
+    assert "Waiting for its 24 batches" in ended.stderr
+
+
 def test_spawned_workers(python):
     script = """
     if __name__ == "__main__":

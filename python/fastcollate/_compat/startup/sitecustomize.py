@@ -37,7 +37,8 @@ def _patch(module: Any) -> None:
     def init_iterator(self: Any, loader: Any, *arguments: Any, **options: Any) -> None:
         make_iterator(self, loader, *arguments, **options)
         if (account := _run().account_of(loader)) is not None:
-            self._dataset, self._collate_fn = account.faster_parts(loader)
+            self._fastcollate_parts = account.parts_for(loader)
+            self._dataset, self._collate_fn = self._fastcollate_parts.faster
             self._fastcollate_account = account.waiting
 
     @functools.wraps(iterate)
