@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import multiprocessing
 import os
 import random
 from unittest import mock
@@ -109,6 +110,14 @@ def test_dataset_that_does_not_repeat_itself_is_reported_as_that():
         UserWarning, match="Unrepeatable: it does not repeat itself even under torch"
     ):
         assert len(fastcollate.optimize(DataLoader(Unrepeatable(), 4), check=1)) == 3
+
+
+def test_daemonic_process_gets_a_warning_and_its_batches(monkeypatch):
+    monkeypatch.setattr(multiprocessing.current_process(), "daemon", True)
+    with pytest.warns(UserWarning, match="cannot check the loader of list.*daemonic"):
+        assert_same(
+            list(fastcollate.optimize(DataLoader([1, 2], 2), check=1)), [torch.tensor([1, 2])]
+        )
 
 
 def test_error_that_both_ways_raise_is_left_for_the_real_run():

@@ -5,6 +5,7 @@ states, and the dataset, the sampler and the generators here stay as they were.
 """
 
 import itertools
+import multiprocessing
 import random
 import warnings
 from collections.abc import Iterable, Iterator
@@ -89,7 +90,15 @@ def _first_difference(ours: _Loaded, theirs: _Loaded, has_indices: bool) -> str:
 
 def check_batches(loader: DataLoader[Any], plan: Plan, count: int) -> None:
     """Raises `CheckError` unless the plan gives the loader's own first batches."""
-    arguments = {name: vars(loader)[name] for name in _PASSED_ON if name in vars(loader)}
+    name = type(loader.dataset).__name__
+    if multiprocessing.current_process().daemon:
+        warnings.warn(
+            f"fastcollate cannot check the loader of {name}: the check needs child processes, "
+            "which a daemonic process, such as a worker of a pool, may not start.",
+            stacklevel=2,
+        )
+        return
+    arguments = {key: vars(loader)[key] for key in _PASSED_ON if key in vars(loader)}
     if arguments.get("num_workers") in ("auto", 0):
         arguments |= {"num_workers": 0, "prefetch_factor": None, "timeout": 0}
     else:
@@ -111,7 +120,6 @@ def check_batches(loader: DataLoader[Any], plan: Plan, count: int) -> None:
     theirs, ours = load(loader.dataset, loader.collate_fn), load(plan.dataset, plan.collate_fn)
     if not (difference := _first_difference(ours, theirs, has_indices)):
         return
-    name = type(loader.dataset).__name__
     if own := _first_difference(load(loader.dataset, loader.collate_fn), theirs, has_indices):
         warnings.warn(
             f"fastcollate cannot check the loader of {name}: it does not repeat itself even under "
