@@ -60,6 +60,7 @@ def test_script_keeps_its_arguments_output_and_status(python, start):
     loader = Mine(rows := Rows(), 16, shuffle=True)
     print(__name__, sys.argv, sys.path, [batch["labels"].sum() for batch in loader])
     print(type(loader), loader.dataset is rows, hasattr(loader, "state_dict"), sorted(vars(loader)))
+    print(__import__("inspect").getfullargspec(DataLoader.__init__)[:4])
     sys.exit(7)
     """
     arguments = "--quiet", "-m", "two words", "--check", "-h"

@@ -56,6 +56,8 @@ def _patch(module: Any) -> None:
             waiting.batches += 1
         return batch
 
+    # `inspect.getfullargspec` does not look through a wrapper. Torch has imported that module.
+    vars(init_loader)["__signature__"] = importlib.import_module("inspect").signature(make_loader)
     loaders.__init__, loaders.__iter__ = init_loader, timed_iter
     iterators.__init__, iterators.__next__ = init_iterator, timed_next
 
