@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Callable, ValuesView
+from collections.abc import ValuesView
 from typing import Any, NamedTuple, Protocol, TypeVar, overload
 
 from torch.utils import data as torch_data
@@ -29,21 +29,9 @@ class _Indexable(Protocol):
 _Dataset = TypeVar("_Dataset", bound=_Indexable)
 
 
-def _also_named_loader(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Keeps ``optimize(loader=...)`` working, and out of the signature."""
-
-    @functools.wraps(function)
-    def call(*arguments: object, **options: object) -> object:
-        if "loader" in options and not arguments:
-            arguments = (options.pop("loader"),)
-        return function(*arguments, **options)
-
-    return call
-
-
 @overload
 def optimize(
-    loader_or_dataset: torch_data.DataLoader[_Sample],
+    loader: torch_data.DataLoader[_Sample],
     *,
     explain: bool = False,
     cache: _Size = None,
@@ -53,23 +41,12 @@ def optimize(
 
 @overload
 def optimize(
-    loader_or_dataset: _Dataset, *, explain: bool = False, cache: _Size = None, check: int = 0
+    loader: _Dataset, *, explain: bool = False, cache: _Size = None, check: int = 0
 ) -> _Dataset: ...
 
 
-@overload
 def optimize(
-    *,
-    loader: torch_data.DataLoader[_Sample],
-    explain: bool = False,
-    cache: _Size = None,
-    check: int = 0,
-) -> DataLoader[_Sample]: ...
-
-
-@_also_named_loader
-def optimize(
-    loader_or_dataset: object, *, explain: bool = False, cache: _Size = None, check: int = 0
+    loader: object, *, explain: bool = False, cache: _Size = None, check: int = 0
 ) -> object:
     """Returns a faster loader or dataset, with the same batches and random draws.
 
@@ -84,8 +61,7 @@ def optimize(
     It draws no random number, and leaves its argument as it is. Only `check` loads batches.
 
     Args:
-        loader_or_dataset: Torch's loader, ours, or a dataset. A loader may also be passed as
-            ``loader=``.
+        loader: Torch's loader, ours, or a dataset.
         explain: Print the plan: for each part, what runs natively, what does not, and the one
             change that would gain most.
         cache: The most memory for decoded images, in bytes or as in ``"8GB"``. Later epochs then
@@ -100,14 +76,12 @@ def optimize(
     """
     nbytes = None if cache is None else stores.size_argument("cache", cache)
     options = _Options(explain, nbytes, integer_argument("check", check, least=0))
-    if isinstance(loader_or_dataset, torch_data.DataLoader):
-        return _optimize_loader(loader_or_dataset, options)
-    advice = _what_to_pass(loader_or_dataset)
-    if isinstance(loader_or_dataset, Dataset) or (_is_indexable(loader_or_dataset) and not advice):
-        return _optimize_dataset(loader_or_dataset, options)
-    raise ArgumentTypeError(
-        f"expected a DataLoader or a dataset, got {type_name(loader_or_dataset)}.{advice}"
-    )
+    if isinstance(loader, torch_data.DataLoader):
+        return _optimize_loader(loader, options)
+    advice = _what_to_pass(loader)
+    if isinstance(loader, Dataset) or (_is_indexable(loader) and not advice):
+        return _optimize_dataset(loader, options)
+    raise ArgumentTypeError(f"expected a DataLoader or a dataset, got {type_name(loader)}.{advice}")
 
 
 def _is_indexable(value: object) -> bool:
@@ -124,7 +98,7 @@ def _warn_of_unused_cache() -> None:
     warnings.warn(
         "fastcollate: cache= does nothing here, since the dataset is loaded as it is. "
         "explain=True says why.",
-        stacklevel=5,
+        stacklevel=4,
     )
 
 

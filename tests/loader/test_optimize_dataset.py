@@ -143,7 +143,7 @@ def test_explain_prints_only_the_datasets_part(capsys):
     assert capsys.readouterr().out.startswith(f"{part}collate_fn:")
 
 
-def test_loader_may_still_be_passed_by_that_name():
+def test_loader_may_be_passed_by_name():
     assert type(optimize(loader=DataLoader(table()), explain=False)) is fastcollate.DataLoader
 
 
