@@ -13,7 +13,7 @@ from .._batch.skeleton import BatchSkeleton, as_samples
 from .._compat import modes
 from .._compat import tensors as plain_tensors
 from .._compat.eager import eager
-from .._compat.pending import PendingBatch
+from .._compat.pending_batch import PendingBatch
 from .._errors import Declined
 from .._guards import Guards
 from .._memory import fallbacks

@@ -12,7 +12,7 @@ from .._collate.default_first import UNPINNED, obstacle_in, pending
 from .._collate.request import BatchRequest
 from .._collate.stand_in import StandIn
 from .._compat import modes
-from .._compat.pending import is_default_collate
+from .._compat.pending_batch import is_default_collate
 from .._readers.protocol import Batch
 from .._user_code.collating import UserCollate
 

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from .._collate.default_first import DefaultFirst
-from .._compat.pending import is_default_collate
+from .._compat.pending_batch import is_default_collate
 from .._errors import Declined
 from .._guards import Guards
 from .._pickling import stored_as
