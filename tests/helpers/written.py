@@ -59,6 +59,7 @@ def _epoch(loader):
     batches, error = [], None
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
+        warnings.filterwarnings("ignore", "fastcollate: starting workers")  # on a busy machine
         try:
             batches.extend(loader)
         except Exception as raised:

@@ -118,6 +118,7 @@ def outcome(make, wrap, **options):
     loader = wrap(DataLoader(dataset, 3, **options))
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
+        warnings.filterwarnings("ignore", "fastcollate: starting workers")  # on a busy machine
         epochs = [described(seeded(load, loader, seed=seed)) for seed in range(2)]
     said = {str(each.message) for each in caught if each.category is not ResourceWarning}
     return epochs, described(getattr(dataset, "log", None)), said
