@@ -163,6 +163,7 @@ def test_beyond_the_limit_slabs_are_used_once():
 
 @pytest.mark.parametrize("count", [1000, pytest.param(10_000, marks=pytest.mark.slow)])
 def test_steady_state_is_flat(count):
+    """Counts buffers and descriptors, since a timing would mean nothing under an emulator."""
     batches = loader(Numbered(4 * count), persistent_workers=True)
     assert all(map(intact, batches))
     counted, before, mapped = Counts(), descriptors(), _core.mapping_stats()["mapped"]

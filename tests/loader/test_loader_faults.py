@@ -100,6 +100,9 @@ def _nothing_is_left():
     gc.collect()
     fastcollate.empty_cache()
     assert fastcollate.stats()["buffers"] == slab_mappings() == 0
+    # This can fail under Wine, where the main process keeps two handles for each of a dataset's
+    # shared tensors. Torch frees such a tensor only once every worker has released it, and our
+    # workers exit without finalising the dataset. Torch's own do so only when they are killed.
     assert eventually(lambda: descriptors() <= had + 4)  # and up to four for other start methods
 
 
