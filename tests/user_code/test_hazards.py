@@ -1,6 +1,8 @@
 """Unusual code of the user's, which gives under ``optimize`` what it gives under torch."""
 
+import contextlib
 import dataclasses
+import functools
 import typing
 
 import numpy as np
@@ -13,8 +15,8 @@ from pictures import needs_torchvision
 from written import LENGTH, dataset_class
 
 
-def first_batch(body, **held):
-    return next(iter(fastcollate.optimize(DataLoader(dataset_class(body)(**held), 4))))
+def first_batch(body, wrap=fastcollate.optimize, **held):
+    return next(iter(wrap(DataLoader(dataset_class(body)(**held), 4))))
 
 
 @pytest.mark.parametrize("convert", [np.asarray, torch.tensor])
@@ -78,6 +80,34 @@ def test_eval_in_a_comprehension_sees_the_real_value():
 )
 def test_tensor_is_made_under_the_settings_of_its_own_line(body):
     assert first_batch_of_images(body).all()
+
+
+@contextlib.contextmanager
+def in_float64():
+    torch.set_default_dtype(torch.float64)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+@needs_torchvision
+@pytest.mark.parametrize("header", ["with self.context():", "with self.context() as self.entered:"])
+@pytest.mark.parametrize(
+    "context",
+    [torch.inference_mode, in_float64, functools.partial(torch.autocast, "cpu"), torch.no_grad],
+)
+def test_context_that_the_dataset_holds_acts_on_its_own_block(header, context):
+    body = (
+        f"{header}\n    x.sum()\n    y = self.TF.gaussian_blur(self.TF.to_tensor(image), 3)\n"
+        "z = self.TF.to_tensor(image)\n"
+        "return [(each.is_inference(), str(each.dtype), each) for each in (x, y, z)]"
+    )
+    ours = first_batch_of_images(body, context=context)
+    theirs = first_batch_of_images(body, wrap=iter, context=context)
+    for (flags, dtypes, pixels), expected in zip(ours, theirs, strict=True):
+        assert (flags.tolist(), dtypes) == (expected[0].tolist(), expected[1])
+        assert torch.equal(pixels, expected[2])
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,6 +6,7 @@ followed, which means that their calls are redirected too. Everything else gets 
 
 import abc
 import inspect
+import io
 import operator
 import threading
 import types
@@ -18,7 +19,7 @@ import torch
 
 from .._images import cache
 from .._images.deferred import type_of
-from .._images.pipeline import Pipeline
+from .._images.pipeline import Pipeline, unusual_settings
 from .._readers.early_copy import LEAST_ROW_BYTES
 from .callees import Callees, is_called_plainly
 from .pending import Pending, PrivateContainers, Role, Twin
@@ -46,6 +47,19 @@ class Session(PrivateContainers):
         self.callees = callees
         self.borrowed: dict[int, Any] = {}
         self.needs_pixels = ""
+        self._in_inference: bool | None = None  # before the first context, once there has been one
+
+    def before_context(self) -> None:
+        """Prepares for a ``with`` statement, which may change torch's settings."""
+        self.execute_tensor_steps()
+        if self._in_inference is None:
+            self._in_inference = torch.is_inference_mode_enabled()
+
+    def settings_have_changed(self) -> bool:
+        """Returns whether a step that is recorded now would be executed under other settings."""
+        if self._in_inference is None:
+            return False
+        return self._in_inference != torch.is_inference_mode_enabled() or bool(unusual_settings())
 
 
 class _Current(threading.local):
@@ -277,6 +291,8 @@ def choose(function: Any, arguments: _Arguments, options: _Options) -> _Choice:
         return _builtin(function, arguments, options)
     if kind is _Method:
         return _by_method(function, arguments, options)
+    if _current.session.settings_have_changed():
+        return _as_it_is(function, arguments, options)
     if kind is types.MethodType:
         return choose(function.__func__, (function.__self__, *arguments), options)
     if kind is types.FunctionType:
@@ -382,7 +398,11 @@ class _Dispatcher:
     @staticmethod
     def context(value: object) -> object:
         """Returns the object of a ``with`` statement."""
-        return value if isinstance(value, Pending) and hasattr(value, "__enter__") else _real(value)
+        if isinstance(value, Pending) and hasattr(value, "__enter__"):
+            return value
+        if not issubclass(type(value), io.IOBase):
+            _current.session.before_context()
+        return _real(value)
 
 
 DISPATCHER = _Dispatcher()

@@ -2,6 +2,7 @@
 
 import enum
 import functools
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -29,7 +30,7 @@ class Pending:
     Once something needs the real one, that is made and kept, and `recipe` is None.
     """
 
-    __slots__ = "recipe", "value"
+    __slots__ = "__weakref__", "recipe", "value"
 
     def __init__(self, recipe: Recipe | None) -> None:
         self.recipe = recipe
@@ -101,6 +102,20 @@ class PrivateContainers:
     def __init__(self) -> None:
         self.by_id: dict[int, Any] = {}
         self._replaced: dict[int, tuple[object, ...]] = {}  # tuples that have been made real
+        self._results: list[weakref.ref[Pending]] = []
+
+    def noted(self, pending: Pending) -> Pending:
+        """Returns the pending result of some steps, which `execute_tensor_steps` will then find."""
+        self._results.append(weakref.ref(pending))
+        return pending
+
+    def execute_tensor_steps(self) -> None:
+        """Makes real each noted value that torch's settings could affect."""
+        for reference in self._results:
+            if (pending := reference()) is not None and (recipe := pending.recipe) is not None:
+                kinds = recipe.source.kind, *(each.table.kind for each in recipe.operations)
+                if any(kind.form is not Pillow for kind in kinds):
+                    pending.real()
 
     def forget(self) -> None:
         """Lets go of the containers, once the code has ended."""
@@ -160,7 +175,7 @@ class PrivateContainers:
             if recipe is not None and isinstance(recipe.origin, Pending):
                 return recipe.origin
             may_wait = recipe is not None and recipe.source.is_private
-            return Pending(recipe) if may_wait else value.realized()
+            return self.noted(Pending(recipe)) if may_wait else value.realized()
         if type(value) not in _CONTAINERS or not holds_deferred(value):
             return realized(value)
         members = {place: self.adopted(member) for place, member in _members(value)}

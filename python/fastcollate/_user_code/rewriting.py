@@ -230,11 +230,13 @@ class _Rewriter:
             case ast.For() if self._holds(node.target):
                 node.iter = self._opened_up(node.iter)
                 node.body, node.orelse = self.block(node.body), self.block(node.orelse)
-            case ast.With() if all(
-                each.optional_vars is None or self._holds(each.optional_vars) for each in node.items
-            ):
+            case ast.With():
                 for each in node.items:
-                    each.context_expr = self._through("context", each.context_expr)
+                    if each.optional_vars is None or self._holds(each.optional_vars):
+                        each.context_expr = self.held(each.context_expr)
+                    else:
+                        self._children(each)
+                    each.context_expr = _ask("context", each.context_expr, each.context_expr)
                 node.body = self.block(node.body)
             case _:
                 self._children(node)

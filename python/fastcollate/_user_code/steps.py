@@ -12,7 +12,7 @@ from .._images.steps import Container, KnownStep, Step
 from .._memory import fallbacks
 from . import source
 from .callees import Callees, is_called_plainly, is_library_step
-from .dispatcher import DISPATCHER, choose, session_for
+from .dispatcher import DISPATCHER, Session, choose, session_for
 from .pending import Pending
 from .survey import first_need_for_pixels, function_of
 
@@ -20,10 +20,10 @@ _PATIENCE = 4  # calls in a row in which a step has only needed the pixels
 _RETRY = 512  # One call in so many is still followed after that.
 
 
-def _held(value: object) -> object:
+def _held(session: Session, value: object) -> object:
     if isinstance(value, Deferred) and value.recipe is not None:
         origin = value.recipe.origin
-        return origin if isinstance(origin, Pending) else Pending(value.recipe)
+        return session.noted(origin if isinstance(origin, Pending) else Pending(value.recipe))
     return realized(value)
 
 
@@ -43,7 +43,7 @@ class _UsersStep:
     def __call__(self, *inputs: object) -> object:
         uses = self._callees.uses
         with session_for(self._callees) as session:
-            result = choose(self._step, tuple(map(_held, inputs)), {})()
+            result = choose(self._step, tuple([_held(session, each) for each in inputs]), {})()
             if session.leaves(result) is None:  # One image that comes twice must stay one.
                 result = session.made_real(result)
             has_gained = session.has_work_waiting(result) or self._callees.uses != uses
