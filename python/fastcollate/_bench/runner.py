@@ -9,10 +9,10 @@ import statistics
 import time
 import traceback
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from multiprocessing.connection import Connection
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -25,6 +25,9 @@ _WARM_UP_SECONDS = 0.2
 _COLD_SECONDS = 4  # a longer wait for its turn may cost a contender its buffers: it warms up again
 _LEAST_ROUNDS = 3
 _SETTLE_SECONDS = 0.02  # for the threads of the contender before to stop spinning
+
+_Task = Callable[[Workload, Entry, Connection], None]
+_Process = TypeVar("_Process", bound="ContenderProcess")
 
 
 class BenchmarkError(RuntimeError):
@@ -59,7 +62,26 @@ def _time(trial: Trial, repeats: int) -> float:
     return total / repeats / trial.batches
 
 
-def _serve(workload: Workload, entry: Entry, threads: int | None, pipe: Connection) -> None:
+def _time_rounds(workload: Workload, entry: Entry, pipe: Connection) -> None:
+    data = workload.data(workload.batch_size)
+    pipe.send(None)
+    pipe.recv()  # the parent has noted the memory that the data takes
+    start = time.perf_counter()
+    trial = workload.contenders[entry.contender](data)
+    setup = time.perf_counter() - start
+    deadline = time.perf_counter() + _WARM_UP_SECONDS
+    seconds = _time(trial, 1)
+    while time.perf_counter() < deadline:
+        seconds = _time(trial, 1)
+    repeats = max(1, int(_ROUND_SECONDS / (seconds * trial.batches)))
+    pipe.send((repeats * trial.batches, trial.has_workers, setup))
+    while pipe.recv():
+        pipe.send((_time(trial, repeats), trial.training() if trial.training else None))
+
+
+def _serve(
+    task: _Task, workload: Workload, entry: Entry, threads: int | None, pipe: Connection
+) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent stops us
     warnings.filterwarnings("ignore", "This DataLoader will create")
     warnings.filterwarnings("ignore", "fastcollate: starting workers")
@@ -67,42 +89,22 @@ def _serve(workload: Workload, entry: Entry, threads: int | None, pipe: Connecti
         if threads:
             settings.configure(threads=threads)
             torch.set_num_threads(threads)
-        data = workload.data(workload.batch_size)
-        pipe.send(None)
-        pipe.recv()  # the parent has noted the memory that the data takes
-        start = time.perf_counter()
-        trial = workload.contenders[entry.contender](data)
-        setup = time.perf_counter() - start
-        deadline = time.perf_counter() + _WARM_UP_SECONDS
-        seconds = _time(trial, 1)
-        while time.perf_counter() < deadline:
-            seconds = _time(trial, 1)
-        repeats = max(1, int(_ROUND_SECONDS / (seconds * trial.batches)))
-        pipe.send((repeats * trial.batches, trial.has_workers, setup))
-        while pipe.recv():
-            pipe.send((_time(trial, repeats), trial.training() if trial.training else None))
+        task(workload, entry, pipe)
     except (EOFError, BrokenPipeError):
         pass
     except Exception:
         pipe.send(BenchmarkError(f"{entry} failed on {workload.name}:\n{traceback.format_exc()}"))
 
 
-class Runner:
-    """A contender with its data. Use it as a context manager."""
+class ContenderProcess:
+    """A fresh process that runs `task` for one contender. Use it as a context manager."""
 
-    def __init__(self, workload: Workload, entry: Entry, threads: int | None = None) -> None:
-        self._name, self._allocator = f"{entry} on {workload.name}", entry.allocator
-        self._target = pickle.dumps(partial(_serve, workload, entry, threads))
+    def __init__(self, task: _Task, workload: Workload, entry: Entry, threads: int | None) -> None:
+        self._name = f"{entry} on {workload.name}"
+        self._target = pickle.dumps(partial(_serve, task, workload, entry, threads))
         self._launcher = processes.launcher(entry.allocator, workload.preload)
-        self._has_data = False
-        self._rounds: list[float] = []
-        self._trainings: list[Training] = []
-        self._has_other_goal = any(goal.metric != "seconds" for goal in workload.goals)
-        self._peak = self._faults = 0
-        self._last_ran = 0.0
-        self._idle_seconds = workload.idle_seconds
 
-    def __enter__(self) -> "Runner":
+    def __enter__(self: _Process) -> _Process:
         self._pipe, far_end = multiprocessing.Pipe()
         with far_end:
             try:
@@ -112,10 +114,45 @@ class Runner:
                 raise BenchmarkError(f"{self._name} could not start; --no-tuned may help") from None
         return self
 
+    def __exit__(self, failure: object, *_: object) -> None:
+        family = resources.family(self._pid)
+        if failure is None:
+            self._pipe.send(False)
+        self._launcher.stop(self._pid, 10 if failure is None else 0)
+        for pid in family[1:]:  # a worker that is left would slow the next contender down
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+        self._pipe.close()
+
+    def answer(self) -> Any:
+        """Returns the next message from the process, and raises its error if it failed."""
+        try:
+            answer = self._pipe.recv()
+        except (EOFError, ConnectionResetError):
+            raise BenchmarkError(f"{self._name} died, perhaps for lack of memory") from None
+        if isinstance(answer, BenchmarkError):
+            raise answer
+        return answer
+
+
+class Runner(ContenderProcess):
+    """A contender with its data. Use it as a context manager."""
+
+    def __init__(self, workload: Workload, entry: Entry, threads: int | None = None) -> None:
+        super().__init__(_time_rounds, workload, entry, threads)
+        self._allocator = entry.allocator
+        self._has_data = False
+        self._rounds: list[float] = []
+        self._trainings: list[Training] = []
+        self._has_other_goal = any(goal.metric != "seconds" for goal in workload.goals)
+        self._peak = self._faults = 0
+        self._last_ran = 0.0
+        self._idle_seconds = workload.idle_seconds
+
     def wait_for_data(self) -> None:
         """Returns once the process has made its data, and is idle."""
         if not self._has_data:
-            self._answer()
+            self.answer()
             self._has_data = True
             if not allocators.is_loaded(self._allocator, self._pid):
                 raise BenchmarkError(f"{self._allocator} did not load; --no-tuned does without it")
@@ -137,28 +174,9 @@ class Runner:
     def _prepare(self) -> None:
         self._batches, self._has_workers, self._setup = self._ask()
 
-    def __exit__(self, failure: object, *_: object) -> None:
-        family = resources.family(self._pid)
-        if failure is None:
-            self._pipe.send(False)
-        self._launcher.stop(self._pid, 10 if failure is None else 0)
-        for pid in family[1:]:  # a worker that is left would slow the next contender down
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(pid, signal.SIGKILL)
-        self._pipe.close()
-
-    def _answer(self) -> Any:
-        try:
-            answer = self._pipe.recv()
-        except (EOFError, ConnectionResetError):
-            raise BenchmarkError(f"{self._name} died, perhaps for lack of memory") from None
-        if isinstance(answer, BenchmarkError):
-            raise answer
-        return answer
-
     def _ask(self) -> Any:
         self._pipe.send(True)
-        answer = self._answer()
+        answer = self.answer()
         self._last_ran = time.perf_counter()
         return answer
 
