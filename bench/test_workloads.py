@@ -2,7 +2,7 @@
 
 import pytest
 
-from fastcollate._bench import allocators, catalog
+from fastcollate._bench import allocators, catalog, equality
 from fastcollate._bench.runner import Runner
 
 
@@ -41,3 +41,11 @@ def test_workload(benchmark, workload, entry):
             speed = workload.batch_bytes / result.seconds / 1e9
             benchmark.extra_info.update(result._asdict(), gb_per_second=speed)
     assert Clock.now > 0
+
+
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize(
+    "workload", [pytest.param(w, id=w.name) for w in catalog.workloads() if w.checks_batches]
+)
+def test_batches_equal_torchs(workload):
+    equality.check_batches(workload.fitted())

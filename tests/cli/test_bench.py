@@ -4,13 +4,14 @@ import os
 import pickle
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
 
 from fastcollate import _system
-from fastcollate._bench import allocators, catalog, comparison, report, runner
+from fastcollate._bench import allocators, catalog, comparison, jobs, processes, report, runner
 from fastcollate._bench.workload import LIMIT, OURS, TORCH, Entry
 
 WORKLOADS = {workload.name: workload for workload in catalog.all_workloads()}
@@ -110,6 +111,30 @@ def test_training_runs_with_different_losses_are_refused():
     results = {Entry(OURS): measured(1, losses=(2, 1)), Entry(TORCH): measured(1, losses=(2, 1.1))}
     with pytest.raises(runner.BenchmarkError, match=r"losses of torch's DataLoader differ"):
         comparison.check_losses("run", results)
+
+
+@pytest.fixture
+def compare_untimed(monkeypatch):
+    """Compares torch's shuffled batches of 0 to 7 with ours of the given samples."""
+    monkeypatch.setattr(processes, "launcher", lambda *_: processes.Children())
+    monkeypatch.setattr(runner, "measure", lambda _, group, *__: dict.fromkeys(group, measured(1)))
+
+    def compare(name, samples):
+        loader, ours = partial(jobs.shuffled, list(range(8))), partial(jobs.over, samples)
+        workload = jobs.one_line(name, "", 2, 8, loader, 1, others={OURS: ours})
+        return comparison.compare(workload, [], 0)
+
+    return compare
+
+
+@pytest.mark.parametrize("name", ["everyday-numbers", "own-numbers"])
+def test_differing_batch_fails_the_benchmark(compare_untimed, name):
+    with pytest.raises(runner.BenchmarkError, match=rf"{name}: .* expected 7 at .*, got 70 at"):
+        compare_untimed(name, [*range(7), 70])
+
+
+def test_equal_shuffled_batches_pass_the_benchmarks_check(compare_untimed):
+    assert compare_untimed("own-numbers", list(range(8))).keys() == {Entry(OURS), Entry(TORCH)}
 
 
 @pytest.mark.slow

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from . import runner
+from . import equality, runner
 from .runner import BenchmarkError, Measurement
 from .workload import Entry, Workload
 
@@ -15,6 +15,8 @@ def compare(
     advance: Callable[[int], object] = int,
 ) -> dict[Entry, Measurement]:
     """Calls `advance` with the number of entries whenever some are finished."""
+    if workload.checks_batches:
+        equality.check_batches(workload, threads)
     results: dict[Entry, Measurement] = {}
     for group in workload.groups(allocators):
         results |= runner.measure(workload, group, seconds, threads)

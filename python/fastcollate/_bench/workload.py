@@ -52,6 +52,7 @@ class Trial(NamedTuple):
     after: Callable[[], object] | None = None  # and after it
     has_workers: bool = False
     training: Callable[[], Training] | None = None  # of the last step, if that is a training run
+    loader: Iterable[object] | None = None  # if a step is one epoch of it
 
 
 Contender = Callable[[Any], Trial]  # makes a trial from its workload's data
@@ -93,6 +94,11 @@ class Workload:
     @property
     def batch_bytes(self) -> int:
         return self.batch_size * self.sample_bytes
+
+    @property
+    def checks_batches(self) -> bool:
+        """Returns whether our batches must equal those of the first goal's baseline."""
+        return self.name.startswith(("everyday-", "own-"))
 
     @property
     def preload(self) -> tuple[str, ...]:
@@ -185,4 +191,4 @@ def epoch(loader: Iterable[object], batches: int, *, has_workers: bool) -> Trial
         for batch in loader:
             read(batch)
 
-    return Trial(step, batches, has_workers=has_workers)
+    return Trial(step, batches, has_workers=has_workers, loader=loader)
