@@ -11,6 +11,7 @@ from . import (
     caching,
     datasets,
     epochs,
+    everyday,
     images,
     jobs,
     library_jobs,
@@ -38,6 +39,7 @@ def all_workloads() -> list[Workload]:
         own_images,
         caching,
         own_rows,
+        everyday,
         operations,
         training,
         stacking,
@@ -68,7 +70,7 @@ def _has(need: str) -> bool:
 
 def obstacle(workload: Workload) -> str:
     """Why this machine cannot run it, or an empty string."""
-    packages = {"PIL": "pillow", "skimage": "scikit-image"}
+    packages = {"PIL": "pillow", "cv2": "opencv-python-headless", "skimage": "scikit-image"}
     lacking = [packages.get(need, need) for need in workload.needs if not _has(need)]
     return f"needs {' and '.join(lacking)}" if lacking else ""
 
