@@ -11,7 +11,6 @@ from . import (
     caching,
     datasets,
     epochs,
-    everyday,
     images,
     jobs,
     library_jobs,
@@ -25,6 +24,7 @@ from . import (
     stacking,
     training,
     tuning,
+    unclaimed,
 )
 from .workload import CUDA, JPEG_DECODER, Workload
 
@@ -39,7 +39,7 @@ def all_workloads() -> list[Workload]:
         own_images,
         caching,
         own_rows,
-        everyday,
+        unclaimed,
         operations,
         training,
         stacking,
