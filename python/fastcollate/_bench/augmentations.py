@@ -6,7 +6,8 @@ from functools import partial
 from importlib import import_module
 from typing import Any
 
-from .images import NEEDS, Job, cifar, folder, image_workload
+from .image_peers import Job, with_peers
+from .images import NEEDS, cifar, folder, image_workload
 from .workload import Workload
 
 _Steps = Callable[[Any, list[Any]], list[Any]]  # from torchvision's module and the last two steps
@@ -89,7 +90,7 @@ def job(name: str, batch_size: int) -> Job:
 def workloads() -> list[Workload]:
     return [
         dataclasses.replace(
-            image_workload(name, text, partial(job, name), ratio),
+            with_peers(image_workload(name, text, partial(job, name), ratio), name),
             needs=(*NEEDS, *["timm"] * (name == "timm")),
         )
         for name, (text, _, ratio) in JOBS.items()

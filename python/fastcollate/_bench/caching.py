@@ -11,7 +11,8 @@ from typing import Any
 
 from .._optimize_loader import optimize
 from . import augmentations
-from .images import NEEDS, Job, folder, photos_of, transform_of
+from .image_peers import Job
+from .images import NEEDS, folder, photos_of, transform_of
 from .jobs import as_it_is, optimized, shuffled
 from .own_images import FromFrame
 from .workload import OURS, Goal, Trial, Workload, epoch

@@ -1,32 +1,28 @@
 """Image jobs, against torch with two persistent workers. They need torchvision and scikit-image."""
 
-import ctypes.util
 import dataclasses
-import tarfile
 import tempfile
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import BatchSampler, Dataset, RandomSampler
+from torch.utils.data import Dataset
 
 from .._collate.api import Collate
 from .._datasets.array import ArrayDataset
 from .._images import sources
 from .._images.transform import Transform
-from . import peers
+from .image_peers import MEAN, STD, Job, with_peers
 from .jobs import as_it_is, optimized, shuffled
-from .workload import JPEG_DECODER, OURS, TORCH, Goal, Trial, Workload, call, epoch
+from .workload import JPEG_DECODER, OURS, TORCH, Goal, Trial, Workload, call
 
 NEEDS = "torchvision", "skimage"
 _STOCK, _NO_WORKERS = "torch, 2 workers", "fastcollate, no workers"
-_MEAN, _STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _PHOTOS = "astronaut", "chelsea", "coffee", "immunohistochemistry", "rocket"
-Job = tuple[Any, int]  # a dataset and its batch size
 _Contender = Callable[[Job], Trial]
 _FILES, _REPEATS = 256, 3
 _SIZES = (500, 375), (375, 500), (500, 333), (640, 480), (320, 240), (800, 600)
@@ -53,8 +49,8 @@ def transform_of(version: str, name: str) -> Any:
         "cifar": [steps.RandomCrop(32, padding=4), steps.RandomHorizontalFlip()],
     }[name]
     if version == "v1":
-        return steps.Compose([*geometry, steps.ToTensor(), steps.Normalize(_MEAN, _STD)])
-    floats = steps.ToDtype(torch.float32, scale=True), steps.Normalize(_MEAN, _STD)
+        return steps.Compose([*geometry, steps.ToTensor(), steps.Normalize(MEAN, STD)])
+    floats = steps.ToDtype(torch.float32, scale=True), steps.Normalize(MEAN, STD)
     return steps.Compose([steps.ToImage(), *geometry, *floats])
 
 
@@ -214,47 +210,6 @@ def _decoding(job: Job) -> Trial:
     return _ours(2, job)
 
 
-def _turboloader(job: Job) -> Trial:
-    (dataset, size), turbo = job, import_module("turboloader")
-    path = Path(dataset.directory.name, "photos.tar")
-    with tarfile.open(path, "w", format=tarfile.USTAR_FORMAT) as archive:
-        for number, (file, _) in enumerate(dataset.samples):
-            archive.add(file, f"{number}.jpg")
-    options = {"image_size": 224, "output_format": "pytorch", "train_aug": True, "antialias": True}
-    loader = turbo.DataLoader(str(path), size, 2, True, turbo.ImageNetNormalize(), **options)
-    return epoch(loader, len(dataset) // size, has_workers=True)
-
-
-def _spdl(job: Job) -> Trial:
-    """FFmpeg decodes, crops, scales and flips. Torch normalises the batch."""
-    (dataset, size), io = job, import_module("spdl.io")
-    crop, blank = dataset.transform.transforms[0], torch.empty(3, 375, 500)
-    mean, std = (255 * torch.tensor(each).view(3, 1, 1) for each in (_MEAN, _STD))
-
-    def decode(index: int) -> Any:
-        top, left, height, width = crop.get_params(blank, crop.scale, crop.ratio)
-        filters = f"crop={width}:{height}:{left}:{top},scale=224:224:flags=bilinear"
-        filters += ",hflip" * (index % 2) + ",format=rgb24"
-        return io.decode_packets(io.demux_image(dataset.samples[index][0]), filter_desc=filters)
-
-    def load(indices: list[int]) -> torch.Tensor:
-        frames: torch.Tensor = io.to_torch(io.convert_frames(list(map(decode, indices))))
-        return frames.permute(0, 3, 1, 2).contiguous().float().sub_(mean).div_(std)
-
-    torch.set_num_threads(1)
-    load([0])  # which raises without FFmpeg's libraries. The pipeline would skip every batch
-    sampler = BatchSampler(RandomSampler(dataset), size, False)
-    builder = import_module("spdl.pipeline").PipelineBuilder().add_source(sampler, continuous=True)
-    pipeline = builder.pipe(load, concurrency=2).add_sink(2).build(num_threads=2)
-    pipeline.start()
-    return epoch(pipeline, len(sampler), has_workers=True)
-
-
-@cache
-def _has_ffmpeg() -> bool:
-    return ctypes.util.find_library("avcodec") is not None
-
-
 def image_workload(
     name: str,
     text: str,
@@ -270,8 +225,6 @@ def image_workload(
         _STOCK: _stock,
         **others,
     }
-    rivals = tuple(each for each in others if not each.endswith("(the limit)"))
-    goals = Goal(ratio, (_STOCK,)), *[Goal(1.5, rivals)] * bool(rivals)
     return Workload(
         f"image-{name}",
         f"{text}, batch {{n}}",
@@ -279,26 +232,18 @@ def image_workload(
         3 * side * side * 4,
         data,
         contenders,
-        goals,
+        (Goal(ratio, (_STOCK,)),),
         12,
-        runs_ahead=rivals,
         needs=NEEDS,
     )
 
 
 def workloads() -> list[Workload]:
-    left_out = peers.missing("turboloader", "spdl")
-    if "spdl" not in dict(left_out) and not _has_ffmpeg():
-        left_out += (("spdl", "needs FFmpeg's libraries"),)
-    ways = {"turboloader": ("TurboLoader", _turboloader), "spdl": ("SPDL", _spdl)}
-    others = dict(way for package, way in ways.items() if package not in dict(left_out))
-    others["decoding the crops (the limit)"] = _decoding
+    limit: dict[str, Any] = {"decoding the crops (the limit)": _decoding}
     train, v2 = (partial(folder, version, "train") for version in ("v1", "v2"))
     job = "JPEGs of 500 x 375: random resized crop to 224, flip, normalise"
     with_turbo = [
-        dataclasses.replace(
-            image_workload("train", job, train, 3.5, _ours, **others), left_out=left_out
-        ),
+        with_peers(image_workload("train", job, train, 3.5, **limit), "train"),
         image_workload("train-v2", "the same with v2 transforms on tensors", v2, 3.5),
     ]
     return [

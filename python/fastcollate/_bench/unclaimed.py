@@ -19,6 +19,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, Dataset
 
+from .image_peers import import_albumentations
 from .images import NEEDS, folder, photos_of, transform_of
 from .jobs import Loader, one_line, shuffled
 from .workload import Workload, nbytes, worker_options
@@ -33,8 +34,7 @@ _SAMPLE_RATE, _LONGEST_SECONDS = 16_000, 6
 
 class _AlbumentationsPhotos(Dataset[object]):
     def __init__(self) -> None:
-        os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # Otherwise the import contacts PyPI.
-        steps = import_module("albumentations")
+        steps = import_albumentations()
         self.photos = folder("v1", "train", 0)[0]
         self.transform = steps.Compose(
             [
