@@ -235,6 +235,7 @@ def image_workload(
         (Goal(ratio, (_STOCK,)),),
         12,
         needs=NEEDS,
+        also_ours=tuple(others),
     )
 
 

@@ -22,7 +22,7 @@ from .workload import Entry, Training, Trial, Workload
 
 _ROUND_SECONDS = 0.05  # a round repeats a short step for this long
 _WARM_UP_SECONDS = 0.2
-_COLD_SECONDS = 4  # a longer wait for its turn may cost a contender its buffers: it warms up again
+_COLD_SECONDS = 4  # After a longer wait for its turn, ours may have freed its buffers.
 _LEAST_ROUNDS = 3
 _SETTLE_SECONDS = 0.02  # for the threads of the contender before to stop spinning
 
@@ -140,7 +140,7 @@ class Runner(ContenderProcess):
 
     def __init__(self, workload: Workload, entry: Entry, threads: int | None = None) -> None:
         super().__init__(_time_rounds, workload, entry, threads)
-        self._allocator = entry.allocator
+        self._allocator, self._frees_buffers = entry.allocator, workload.is_ours(entry.contender)
         self._has_data = False
         self._rounds: list[float] = []
         self._trainings: list[Training] = []
@@ -182,7 +182,7 @@ class Runner(ContenderProcess):
 
     def round(self) -> float:
         """Seconds per batch, over one more round."""
-        if time.perf_counter() - self._last_ran > _COLD_SECONDS:
+        if self._frees_buffers and time.perf_counter() - self._last_ran > _COLD_SECONDS:
             self._ask()
         before = resources.page_faults(self._pid)
         seconds, training = self._ask()

@@ -124,8 +124,12 @@ class Workload:
         kept = tuple(goal for goal in goals if goal.baselines)
         return dataclasses.replace(self, contenders=contenders, goals=kept)
 
+    def is_ours(self, name: str) -> bool:
+        """Returns whether that contender uses fastcollate."""
+        return name.startswith(OURS) or name in self.also_ours
+
     def _is_tuned(self, name: str) -> bool:
-        if name.startswith(OURS) or name in self.also_ours:
+        if self.is_ours(name):
             return self.tunes_ours
         return not name.endswith("(the limit)")
 
