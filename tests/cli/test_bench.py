@@ -127,14 +127,15 @@ def compare_untimed(monkeypatch):
     return compare
 
 
-@pytest.mark.parametrize("name", ["everyday-numbers", "own-numbers"])
-def test_differing_batch_fails_the_benchmark(compare_untimed, name):
+def test_differing_batch_fails_the_benchmark(compare_untimed):
+    name = "everyday-numbers"
     with pytest.raises(runner.BenchmarkError, match=rf"{name}: .* expected 7 at .*, got 70 at"):
         compare_untimed(name, [*range(7), 70])
 
 
 def test_equal_shuffled_batches_pass_the_benchmarks_check(compare_untimed):
-    assert compare_untimed("own-numbers", list(range(8))).keys() == {Entry(OURS), Entry(TORCH)}
+    results = compare_untimed("everyday-numbers", list(range(8)))
+    assert results.keys() == {Entry(OURS), Entry(TORCH)}
 
 
 @pytest.mark.slow

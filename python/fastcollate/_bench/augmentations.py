@@ -54,7 +54,7 @@ JOBS: dict[str, tuple[str, _Steps, float]] = {
         ],
         3,
     ),
-    "timm": ("timm's DeiT transform", lambda steps, floats: [deit_transform()], 3),
+    "deit": ("timm's DeiT transform", lambda steps, floats: [deit_transform()], 3),
     "preset": ("ResNet-50's weights.transforms()", _preset, 3),
     "lanczos": (
         "a Lanczos resize to 256 and a centre crop",
@@ -64,12 +64,12 @@ JOBS: dict[str, tuple[str, _Steps, float]] = {
         3,
     ),
     "cifar-erasing": (
-        "image-cifar with RandomErasing",
+        "CIFAR: padded random crop, flip, RandomErasing",
         lambda steps, floats: [*_cifar_moves(steps), *floats, steps.RandomErasing()],
         12,
     ),
     "cifar-auto": (
-        "image-cifar with AutoAugment",
+        "CIFAR: padded random crop, flip, AutoAugment",
         lambda steps, floats: [
             *(*_cifar_moves(steps), steps.AutoAugment(steps.AutoAugmentPolicy.CIFAR10), *floats)
         ],
@@ -90,8 +90,8 @@ def job(name: str, batch_size: int) -> Job:
 def workloads() -> list[Workload]:
     return [
         dataclasses.replace(
-            with_peers(image_workload(name, text, partial(job, name), ratio), name),
-            needs=(*NEEDS, *["timm"] * (name == "timm")),
+            with_peers(image_workload(f"everyday-{name}", text, partial(job, name), ratio), name),
+            needs=(*NEEDS, *["timm"] * (name == "deit")),
         )
         for name, (text, _, ratio) in JOBS.items()
     ]

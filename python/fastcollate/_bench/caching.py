@@ -50,8 +50,8 @@ def _validation(suffix: str, size: tuple[int, int], count: int, batch_size: int)
 
 
 def _cached(job: Job) -> Trial:
-    list(fast := optimize(shuffled(*job, workers=2), cache=_SIZE))
-    return as_it_is(fast)
+    """The untimed first epoch fills the cache."""
+    return as_it_is(optimize(shuffled(*job, workers=2), cache=_SIZE))
 
 
 def _uncached(wrap: Callable[[Any], Trial], job: Job) -> Trial:
@@ -83,16 +83,16 @@ def workloads() -> list[Workload]:
     cameras = partial(_validation, "jpg", (4000, 3000), 4)
     by_hand = "a hand-written dataset: resize, rotation, flip and jitter"
     jobs: list[tuple[str, str, Callable[[int], Job], float]] = [
-        ("train", "later epochs of the ImageNet steps", _training, 7),
-        ("jitter", f"later epochs of {by_hand}", _by_hand, 10),
-        ("png", "later epochs of resize and centre crop on PNGs", pngs, 15),
+        ("train", "the ImageNet steps, cached", _training, 7),
+        ("jitter", f"{by_hand}, cached", _by_hand, 10),
+        ("png", "resize and centre crop on PNGs, cached", pngs, 15),
         ("camera", "the same on 12-megapixel JPEGs", cameras, 100),
-        ("first-train", "the first epoch of cache-train, no workers", _training, 0.9),
-        ("first-jitter", "the first epoch of cache-jitter, no workers", _by_hand, 0.9),
+        ("first-train", "the first epoch of the ImageNet steps, no workers", _training, 0.9),
+        ("first-jitter", "the first epoch of rotation and jitter, no workers", _by_hand, 0.9),
     ]
     return [
         Workload(
-            f"cache-{name}",
+            f"cache-{name}" if name.startswith("first") else f"everyday-cache-{name}",
             f"{text}, batch {{n}}",
             16 if name == "camera" else 64,
             3 * 224 * 224 * 4,

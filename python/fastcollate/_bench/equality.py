@@ -17,7 +17,7 @@ from .._tuning.snapshots import Snapshot, difference_between, snapshot_of
 from .runner import BenchmarkError, ContenderProcess
 from .workload import OURS, Entry, Workload
 
-_BATCHES = 6  # several from each of two workers
+_BATCHES = 6  # several from each of two workers, and two from the cache where an epoch has four
 
 
 def _send_first_batches(workload: Workload, entry: Entry, pipe: Connection) -> None:
@@ -28,7 +28,8 @@ def _send_first_batches(workload: Workload, entry: Entry, pipe: Connection) -> N
     loader = workload.contenders[entry.contender](data).loader
     if loader is None:
         raise TypeError("expected a trial with a loader, whose batches can be checked")
-    batches = [snapshot_of(batch) for batch in itertools.islice(loader, _BATCHES)]
+    epochs = itertools.chain(loader, loader)
+    batches = [snapshot_of(batch) for batch in itertools.islice(epochs, _BATCHES)]
     pipe.send(pickle.dumps(batches))  # The pipe's own pickler would put tensors in shared memory.
     pipe.recv()
 

@@ -70,6 +70,22 @@ def folder(version: str, name: str, batch_size: int) -> Job:
     return dataset, batch_size
 
 
+def _large_jpegs(batch_size: int) -> Job:
+    """Returns photographs whose grain and quality give them ImageNet's file size."""
+    directory, draw = tempfile.TemporaryDirectory(), np.random.default_rng(0)
+    (root := Path(directory.name, "photos")).mkdir()
+    for number, photo in enumerate(photos_of(_FILES, _SIZES[:1])):
+        grain = draw.normal(0, 5.2, (photo.height, photo.width, 1))
+        pixels = (np.asarray(photo) + grain).clip(0, 255).astype(np.uint8)
+        import_module("PIL.Image").fromarray(pixels).save(root / f"{number}.jpg", quality=96)
+    dataset = import_module("torchvision.datasets").ImageFolder(
+        directory.name, transform_of("v1", "train")
+    )
+    dataset.samples *= _REPEATS
+    dataset.directory = directory
+    return dataset, batch_size
+
+
 def cifar(batch_size: int) -> Job:
     dataset = object.__new__(import_module("torchvision.datasets").CIFAR10)  # with no download
     planes = np.stack(photos_of(512, ((32, 32),))).transpose(0, 3, 1, 2)
@@ -139,7 +155,7 @@ def _hand_over_workloads(train: Callable[[int], Job]) -> list[Workload]:
     """Returns the jobs with a step that we do not know."""
     ours, without = partial(_ours, 2), "fastcollate, without the step"
     base = image_workload(
-        "cifar-cutout", "image-cifar and then a cutout of the user's own", cifar, 4
+        "image-cifar-cutout", "image-cifar and then a cutout of the user's own", cifar, 4
     )
     contenders = {
         name: partial(_with_step, 4, _cutout, way) for name, way in base.contenders.items()
@@ -147,7 +163,7 @@ def _hand_over_workloads(train: Callable[[int], Job]) -> list[Workload]:
     return [dataclasses.replace(base, contenders=contenders)] + [
         dataclasses.replace(
             image_workload(
-                f"unknown-{at}", f"image-train with an idle step at position {at}", train, 1
+                f"image-unknown-{at}", f"image-train with an idle step at position {at}", train, 1
             ),
             contenders={OURS: partial(_with_step, at, _nothing, ours), without: ours},
             goals=(Goal(0.8, (without,)),),
@@ -218,7 +234,7 @@ def image_workload(
     ours: Callable[[int, Job], Trial] = _ours,
     **others: _Contender,
 ) -> Workload:
-    size, side = (512, 32) if name.startswith("cifar") else (64, 224)
+    size, side = (512, 32) if "cifar" in name else (64, 224)
     contenders: dict[str, _Contender] = {
         OURS: partial(ours, 2),
         _NO_WORKERS: partial(ours, 0),
@@ -226,7 +242,7 @@ def image_workload(
         **others,
     }
     return Workload(
-        f"image-{name}",
+        name,
         f"{text}, batch {{n}}",
         size,
         3 * side * side * 4,
@@ -242,24 +258,26 @@ def image_workload(
 def workloads() -> list[Workload]:
     limit: dict[str, Any] = {"decoding the crops (the limit)": _decoding}
     train, v2 = (partial(folder, version, "train") for version in ("v1", "v2"))
-    job = "JPEGs of 500 x 375: random resized crop to 224, flip, normalise"
+    job = "the ImageNet steps (random resized crop to 224, flip) on JPEGs of 49 kB"
+    large = "the ImageNet steps on JPEGs of 110 kB"
     with_turbo = [
-        with_peers(image_workload("train", job, train, 3.5, **limit), "train"),
-        image_workload("train-v2", "the same with v2 transforms on tensors", v2, 3.5),
+        with_peers(image_workload("everyday-large-jpeg", large, _large_jpegs, 3, **limit), "train"),
+        with_peers(image_workload("image-train", job, train, 3.5, **limit), "train"),
+        image_workload("image-train-v2", "the same with v2 transforms on tensors", v2, 3.5),
     ]
     return [
         *(dataclasses.replace(each, needs=(*NEEDS, JPEG_DECODER)) for each in with_turbo),
-        image_workload("train-pillow", f"{job}, decoded by Pillow", train, 2.2, _with_pillow),
+        image_workload("image-train-pillow", f"{job}, decoded by Pillow", train, 2.2, _with_pillow),
         image_workload(
-            "validation",
+            "image-validation",
             "resize to 256, centre crop; six sizes, and one in five grey, progressive, PNG or WebP",
             partial(folder, "v1", "validation"),
             2,
         ),
         image_workload(
-            "memmap", "the training transform on decoded frames in a memmap", _frames, 6
+            "image-memmap", "the training transform on decoded frames in a memmap", _frames, 6
         ),
-        image_workload("cifar", "CIFAR: padded random crop, flip, normalise", cifar, 12),
+        image_workload("image-cifar", "CIFAR: padded random crop, flip, normalise", cifar, 12),
         *_hand_over_workloads(train),
         _single_image_workload("cifar", (32, 32)),
         _single_image_workload("train", (500, 375)),

@@ -254,8 +254,8 @@ def workloads() -> list[Workload]:
             25,
         ),
         one_line(
-            "own-negatives",
-            "optimize, TensorDataset with negative sampling after default_collate, batch {n}",
+            "everyday-negatives",
+            "TensorDataset with negative sampling after default_collate, batch {n}",
             1024,
             (2 + _NEGATIVES) * 8,
             _interactions,

@@ -219,7 +219,7 @@ JOBS: dict[str, tuple[str, Callable[[], _Job], float, tuple[str, ...]]] = {
     "mixup": ("a preset class, with MixUp in the collate function", _with_mixup, 3, ()),
     "timm": ("timm's dataset and DeiT transform", _with_timm, 3, ("timm",)),
     "hugging-face": (
-        "with_transform and the user's collate function",
+        "Hugging Face's with_transform and the user's collate function",
         _with_hugging_face,
         2.8,
         ("datasets",),
@@ -242,7 +242,7 @@ def workloads() -> list[Workload]:
     contenders = {OURS: partial(_contender, optimized, 2), _STOCK: partial(_contender, as_it_is, 2)}
     found = [
         Workload(
-            f"own-{name}",
+            f"everyday-{name}",
             f"{text}, batch {{n}}",
             16 if name == "views" else 64,
             3 * 224 * 224 * 4,

@@ -139,9 +139,9 @@ def _loader(make: Callable[[], object], batch_size: int) -> Loader:
 def _own(
     name: str, what: str, sample_bytes: int, make: Callable[[], object], ratio: float, *needs: str
 ) -> Workload:
-    description = f"optimize, the user's own __getitem__: {what}, batch {{n}}"
+    description = f"{what}, batch {{n}}"
     loader = partial(_loader, make)
-    workload = one_line(f"own-{name}", description, _BATCH_SIZE, sample_bytes, loader, ratio)
+    workload = one_line(f"everyday-{name}", description, _BATCH_SIZE, sample_bytes, loader, ratio)
     return dataclasses.replace(workload, needs=needs)
 
 

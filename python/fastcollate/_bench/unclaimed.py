@@ -1,7 +1,6 @@
-"""Loaders as people write them, each against `optimize` of it with the same workers.
+"""Everyday loaders that spend their time in libraries which we do not speed up.
 
-All but the one with large JPEGs spend their time in libraries that we do not speed up. Their goal
-is only that `optimize` costs nothing.
+Their goal is only that `optimize` costs nothing.
 """
 
 import dataclasses
@@ -20,7 +19,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, Dataset
 
 from .image_peers import import_albumentations
-from .images import NEEDS, folder, photos_of, transform_of
+from .images import NEEDS, folder
 from .jobs import Loader, one_line, shuffled
 from .workload import Workload, nbytes, worker_options
 
@@ -28,7 +27,7 @@ _WORKERS = 2
 _NO_LOSS = 0.97
 _IMAGE_BYTES = nbytes((3, 224, 224), torch.float32)
 _SHARDS = 8
-_TOKENS = 128
+_TOKENS, _EMBEDDING = 128, 768
 _SAMPLE_RATE, _LONGEST_SECONDS = 16_000, 6
 
 
@@ -159,20 +158,23 @@ def _audio(batch_size: int) -> Loader:
     return shuffled(_WavFiles(), batch_size, _WORKERS, _pad_waveforms)
 
 
-def _large_jpegs(batch_size: int) -> Loader:
-    """Returns a loader of photographs whose grain and quality give them ImageNet's file size."""
-    directory, draw = tempfile.TemporaryDirectory(), np.random.default_rng(0)
-    (root := Path(directory.name, "photos")).mkdir()
-    for number, photo in enumerate(photos_of(256, ((500, 375),))):
-        grain = draw.normal(0, 5.2, (photo.height, photo.width, 1))
-        pixels = (np.asarray(photo) + grain).clip(0, 255).astype(np.uint8)
-        import_module("PIL.Image").fromarray(pixels).save(root / f"{number}.jpg", quality=96)
-    dataset = import_module("torchvision.datasets").ImageFolder(
-        directory.name, transform_of("v1", "train")
-    )
-    dataset.samples *= 3
-    dataset.directory = directory
-    return shuffled(dataset, batch_size, _WORKERS)
+class _PickledSamples(Dataset[object]):
+    def __init__(self) -> None:
+        self.directory = tempfile.TemporaryDirectory()
+        self.paths = [os.path.join(self.directory.name, f"{number}.pt") for number in range(1024)]
+        for number, path in enumerate(self.paths):
+            torch.save({"embedding": torch.rand(_EMBEDDING), "label": number % 10}, path)
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def __getitem__(self, index: int) -> object:
+        sample = torch.load(self.paths[index], weights_only=True)
+        return sample["embedding"], sample["label"]
+
+
+def _pickles(batch_size: int) -> Loader:
+    return shuffled(_PickledSamples(), batch_size, _WORKERS)
 
 
 def _everyday(
@@ -182,11 +184,10 @@ def _everyday(
     batch_size: int = 64,
     sample_bytes: int = _IMAGE_BYTES,
     needs: tuple[str, ...] = (),
-    ratio: float = _NO_LOSS,
 ) -> Workload:
     description = f"{what}, {_WORKERS} workers, batch {{n}}"
     workload = one_line(
-        f"everyday-{name}", description, batch_size, sample_bytes, loader, ratio, footprint=12
+        f"everyday-{name}", description, batch_size, sample_bytes, loader, _NO_LOSS, footprint=12
     )
     return dataclasses.replace(workload, needs=needs)
 
@@ -221,10 +222,9 @@ def workloads() -> list[Workload]:
             sample_bytes=nbytes((_LONGEST_SECONDS * _SAMPLE_RATE,), torch.float32),
         ),
         _everyday(
-            "large-jpeg",
-            "the ImageNet steps on JPEGs of 500 x 375 and about 110 kB",
-            _large_jpegs,
-            needs=NEEDS,
-            ratio=3,
+            "pickles",
+            "torch.load of a file of 3 kB for each sample",
+            _pickles,
+            sample_bytes=nbytes((_EMBEDDING,), torch.float32),
         ),
     ]

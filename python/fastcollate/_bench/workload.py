@@ -98,7 +98,7 @@ class Workload:
     @property
     def checks_batches(self) -> bool:
         """Returns whether our batches must equal those of the first goal's baseline."""
-        return self.name.startswith(("everyday-", "own-"))
+        return self.name.startswith("everyday-")
 
     @property
     def preload(self) -> tuple[str, ...]:
