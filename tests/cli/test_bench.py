@@ -99,6 +99,20 @@ def test_table_leaves_a_huge_ratio_to_the_json():
     ]
 
 
+def test_overview_has_both_gains_of_each_workload():
+    _, first, second = report.overview(
+        [tokens_summary(1, 8, 2), tokens_summary(2, 1, 3)]
+    ).splitlines()
+    assert first.split() == ["tokens", "8.00x", "2.00x", "default_collate"]
+    assert second.split() == ["tokens", "0.50x", "0.50x", "default_collate"]
+
+
+def test_default_run_shows_everyday_loaders_and_needs_no_extra():
+    chosen = [WORKLOADS[name] for name in catalog.DEFAULT_NAMES]
+    assert sum(workload.checks_batches for workload in chosen) >= 3
+    assert not any(workload.needs for workload in chosen)
+
+
 def test_gain_at_the_step_limit_is_five_percent():
     step = report.step_limit(10, 2, overlapped=False)
     assert (step + 10) / (step + 2) == pytest.approx(1.05)

@@ -105,6 +105,18 @@ def allocator_note(facts: Result) -> str:
     return f"{note} Not available: {lacking}." if lacking else note
 
 
+def overview(summaries: Sequence[Result]) -> str:
+    """Returns a table of each workload's gain against its first baseline."""
+    rows = [["how many times as fast", "default", "tuned", "against"]]
+    for summary in summaries:
+        others = (name for name in summary["contenders"] if not name.startswith(OURS))
+        if against := next(others, None):
+            result = summary["contenders"][against]
+            tuned = ratio(result["tuned"]["our_speedup"]) if result["tuned"] else ""
+            rows.append([summary["name"], ratio(result["our_speedup"]), tuned, against])
+    return "\n".join([*aligned(rows), ""])
+
+
 def _cells(name: str, result: Result, *, searches: bool) -> dict[str, str]:
     cells = {
         "per batch": duration(result["seconds"]),

@@ -103,7 +103,7 @@ def _dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def _large_with_goals(base: Workload, *, quick: bool = False) -> list[Workload]:
+def _large_with_goals(base: Workload) -> list[Workload]:
     goals = Goal(4, ("torch.stack",)), Goal(3.5, _NUMPY), Goal(1.4, (_REUSED,)), Goal(0.9, (LIMIT,))
     busy = dataclasses.replace(
         base,
@@ -112,7 +112,7 @@ def _large_with_goals(base: Workload, *, quick: bool = False) -> list[Workload]:
         contenders={k: partial(_after_parallel_op, base.contenders[k]) for k in (OURS, _REUSED)},
         goals=(Goal(1, (_REUSED,)),),
     )
-    return [dataclasses.replace(base, goals=goals, quick=quick), busy]
+    return [dataclasses.replace(base, goals=goals), busy]
 
 
 def _against_default(
@@ -122,12 +122,11 @@ def _against_default(
     sample_bytes: int,
     data: Callable[[int], object],
     ratio: float = 0.9,
-    quick: bool = False,
 ) -> Workload:
     run = call if size * sample_bytes > 1 << 19 else bare_call
     contenders = {OURS: partial(run, stack), DEFAULT: partial(run, default_collate)}
     goals = (Goal(ratio, (DEFAULT,)),)
-    return Workload(name, description, size, sample_bytes, data, contenders, goals, quick=quick)
+    return Workload(name, description, size, sample_bytes, data, contenders, goals)
 
 
 def _small(name: str, size: int, shape: Sequence[int], dtype: torch.dtype) -> Workload:
@@ -185,7 +184,6 @@ def _loader(
         {OURS: partial(run, collate_fn=stack), DEFAULT: run},
         (Goal(ratio, (DEFAULT,)),),
         footprint=12,
-        quick=persistent,
     )
 
 
@@ -207,7 +205,6 @@ def _pinned(images: Workload, loader: Workload) -> list[Workload]:
             description=f"{base.description}, pinned",
             contenders={OURS: ours, DEFAULT: theirs},
             goals=(),
-            quick=False,
             needs=(CUDA,),
         )
         for base, ours, theirs in variants
@@ -223,13 +220,13 @@ def workloads() -> list[Workload]:
     return [
         *_large_with_goals(large("features", 4096, (120, 1024), torch.float32)),
         *_large_with_goals(large("frames", 4096, (3, 120, 1024), torch.uint8)),
-        *_large_with_goals(images, quick=True),
+        *_large_with_goals(images),
         dataclasses.replace(tenfold, contenders={k: tenfold.contenders[k] for k in (OURS, LIMIT)}),
         _against_default("permuted", permuted, 256, 224 * 224 * 3, _permuted_images),
-        _against_default("pairs", pairs, 1024, 988, _labelled_arrays, ratio=8, quick=True),
+        _against_default("pairs", pairs, 1024, 988, _labelled_arrays, ratio=8),
         _small("cached", 16, (3, 64, 64), torch.float32),
         _small("medium", 32, IMAGE, torch.uint8),
-        dataclasses.replace(_small("tokens", 32, (512,), torch.int64), quick=True),
+        _small("tokens", 32, (512,), torch.int64),
         _small("tiny", 256, (1,), torch.float32),
         _small("single", 1, (8,), torch.float32),
         _against_default("strings", "{n} strings", 32, 11, _strings),

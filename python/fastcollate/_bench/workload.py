@@ -81,7 +81,6 @@ class Workload:
     resident_bytes: int = 0  # that its data takes besides, if that is much
     runs_ahead: tuple[str, ...] = ()  # contenders that go on loading between rounds
     idle_seconds: float = 0  # if not 0, memory is measured again after a pause this long
-    quick: bool = False  # in the default run
     needs: tuple[str, ...] = ()  # modules, `CUDA` or `JPEG_DECODER`
     left_out: tuple[tuple[str, str], ...] = ()  # peers that this machine lacks, and why
     also_ours: tuple[str, ...] = ()  # contenders that use fastcollate under another name

@@ -1,4 +1,4 @@
-"""Time fastcollate against the usual ways to build a batch on this machine."""
+"""Time optimize and stack against torch on this machine."""
 
 import argparse
 import fnmatch
@@ -50,15 +50,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _select(options: argparse.Namespace) -> list[Workload]:
     known = catalog.all_workloads()
     chosen = {}
-    for pattern in options.names:
+    is_own_case = options.shape or options.dtype or options.batch_size
+    for pattern in options.names or (() if is_own_case else catalog.DEFAULT_NAMES):
         matches = {w.name: w for w in known if fnmatch.fnmatch(w.name, pattern)}
         if not matches:
             raise ArgumentError(f"no workload is named {pattern!r}; --list shows them")
         chosen.update(matches)
-    if options.shape or options.dtype or options.batch_size:
+    if is_own_case:
         case = options.batch_size or 256, options.shape or stacking.IMAGE
         chosen["yours"] = stacking.large("yours", *case, options.dtype or torch.float32)
-    return list(chosen.values()) or [w for w in known if w.quick]
+    return list(chosen.values())
 
 
 def run(options: argparse.Namespace) -> None:
@@ -78,6 +79,8 @@ def run(options: argparse.Namespace) -> None:
         results = {"workloads": summaries, "allocators": facts, "skipped": skipped}
         print(json.dumps({"machine": info.facts(), **results}, indent=2))
     elif summaries:
+        if len(summaries) > 1:
+            print(report.overview(summaries))
         print(report.allocator_note(facts))
 
 
