@@ -1,4 +1,4 @@
-"""Prints, as JSON, how a large stack and a conversion scale with the number of threads."""
+"""Prints, as JSON, how a large stack, a conversion and images scale with the thread count."""
 
 import json
 import sys
@@ -11,11 +11,12 @@ from fastcollate._ranks import rank_cpus
 CONTENDERS = {
     "images": [OURS, "torch.stack", "torch.stack(out=reused)"],
     "normalize": [OURS, "stack, convert the batch"],
+    "everyday-large-jpeg": [f"{OURS}, no workers"],
 }
 
 
 def main() -> None:
-    workloads = {workload.name: workload for workload in catalog.workloads()}
+    workloads = {workload.name: workload for workload in catalog.all_workloads()}
     rows = []
     for name, contenders in CONTENDERS.items():
         for threads in (1 << power for power in range(rank_cpus().bit_length())):

@@ -70,7 +70,7 @@ def folder(version: str, name: str, batch_size: int) -> Job:
     return dataset, batch_size
 
 
-def _large_jpegs(batch_size: int) -> Job:
+def large_jpegs(batch_size: int) -> Job:
     """Returns photographs whose grain and quality give them ImageNet's file size."""
     directory, draw = tempfile.TemporaryDirectory(), np.random.default_rng(0)
     (root := Path(directory.name, "photos")).mkdir()
@@ -261,7 +261,7 @@ def workloads() -> list[Workload]:
     job = "the ImageNet steps (random resized crop to 224, flip) on JPEGs of 49 kB"
     large = "the ImageNet steps on JPEGs of 110 kB"
     with_turbo = [
-        with_peers(image_workload("everyday-large-jpeg", large, _large_jpegs, 3, **limit), "train"),
+        with_peers(image_workload("everyday-large-jpeg", large, large_jpegs, 3, **limit), "train"),
         with_peers(image_workload("image-train", job, train, 3.5, **limit), "train"),
         image_workload("image-train-v2", "the same with v2 transforms on tensors", v2, 3.5),
     ]
