@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import importlib
 import typing
 
 import numpy as np
@@ -119,3 +120,39 @@ def test_frozen_exception_arrives_as_it_was_raised():
     with pytest.raises(MissingError) as caught:
         first_batch("raise self.kind(i)", kind=MissingError)
     assert caught.value.index == 0
+
+
+def assert_same_images(body, make_held):
+    """Each loader gets its own attributes from `make_held`, since the body edits them."""
+    batches = []
+    for wrap in fastcollate.optimize, iter:
+        torch.manual_seed(0)
+        batches.append(first_batch_of_images(body, wrap=wrap, **make_held()))
+    assert torch.equal(*batches)
+
+
+@needs_torchvision
+@pytest.mark.parametrize("version", ["torchvision.transforms", "torchvision.transforms.v2"])
+@pytest.mark.parametrize("kind", [list, torch.tensor, np.array])
+def test_mean_that_is_edited_in_place_spares_earlier_images(version, kind):
+    from torchvision import transforms
+
+    library = importlib.import_module(version)
+
+    def make_held():
+        normalize = library.Normalize(kind([0.0] * 3), [1.0] * 3)
+        steps = [transforms.ToTensor(), normalize, library.Resize(9)]
+        return {"normalize": normalize, "steps": library.Compose(steps)}
+
+    assert_same_images("self.normalize.mean[0] = i\nreturn self.steps(image)", make_held)
+
+
+@needs_torchvision
+def test_fill_of_augmix_that_is_edited_in_place_spares_earlier_images():
+    from torchvision import transforms
+
+    def make_held():
+        mix = transforms.AugMix(10, 9, fill=[0, 0, 0])
+        return {"mix": mix, "steps": transforms.Compose([mix, transforms.ToTensor()])}
+
+    assert_same_images("self.mix.fill[0] = 9 * i\nreturn self.steps(image)", make_held)

@@ -78,9 +78,25 @@ finders: list[Callable[[object, Guards], KnownStep | Container | None]] = []
 list_refusals: list[Callable[[object], bool]] = []
 
 
-def mapping_recorder(step: Step, table: Table, in_place: bool = False) -> Recorder:
-    """Returns the recorder of a step that draws nothing, and maps each value on its own."""
-    step = copy.copy(step)  # The user's code may assign to a setting before a recipe is executed.
+def snapshot(setting: object) -> object:
+    """Returns a setting as it is now. The user's code may edit it before a recipe is executed."""
+    if isinstance(setting, torch.Tensor):
+        return setting.clone()
+    if type(setting) is list or type(setting) is tuple:
+        return type(setting)(map(snapshot, setting))
+    return copy.deepcopy(setting) if isinstance(setting, (list, dict, np.ndarray)) else setting
+
+
+def mapping_recorder(
+    step: Step, table: Table, in_place: bool = False, attributes: Sequence[str] = ()
+) -> Recorder:
+    """Returns the recorder of a step that draws nothing, and maps each value on its own.
+
+    `attributes` names the step's settings, of which the recorder keeps a `snapshot`.
+    """
+    step = copy.copy(step)
+    for name in vars(step).keys() & attributes:
+        vars(step)[name] = snapshot(vars(step)[name])
     after = table.followed_by(step)
 
     def call(image: object, _: object) -> object:

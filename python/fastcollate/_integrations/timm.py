@@ -112,7 +112,7 @@ def describe_step(step: Any, guards: Guards) -> KnownStep | Container | None:
         ]
 
         def bind(table: Table) -> Recorder:
-            return mapping_recorder(step, table)
+            return mapping_recorder(step, table, attributes=_MAPPING[name])
 
         return KnownStep(bind, (module, name, methods, *settings), _MAPPING[name])
     guard_pillow(guards)

@@ -15,7 +15,7 @@ from ..._images.kinds import Pillow, Size
 from ..._images.planner import PlannerStep, tree_of
 from ..._images.recipe import LOOK_UP, Operation, Recipe, Source, Table
 from ..._images.shadow import Rebinder
-from ..._images.steps import Recorder, draw
+from ..._images.steps import Recorder, draw, snapshot
 from . import twins
 from .functions import functions_of
 
@@ -100,9 +100,9 @@ def _applying(step: Any, owner: Any, v1_function: Any) -> Callable[[object, _Pic
     """Returns the function that does one pick. Under v2, that is a method of `owner`."""
     interpolation = step.interpolation
     if ".v2." in step.__module__:
-        method, fills = getattr(owner, transforms.APPLY), getattr(step, transforms.FILL)
+        method, fills = getattr(owner, transforms.APPLY), snapshot(getattr(step, transforms.FILL))
         return lambda image, pick: method(image, *pick, interpolation=interpolation, fill=fills)
-    fill = step.fill
+    fill = snapshot(step.fill)
 
     def apply(image: Any, pick: _Pick) -> object:
         return v1_function(image, *pick, interpolation=interpolation, fill=fill)

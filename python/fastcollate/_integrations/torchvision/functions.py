@@ -5,14 +5,12 @@ equalizing have kernels. The rest computes in floating point, where the last bit
 back end. So those calls are recorded, and torchvision makes them on our threads.
 """
 
-import copy
 import functools
 import sys
 from collections.abc import Callable, Hashable
 from types import FunctionType, ModuleType
 from typing import Any
 
-import numpy as np
 import torch
 from torchvision.transforms import InterpolationMode
 
@@ -25,7 +23,7 @@ from ..._images.executor import Job, render
 from ..._images.kinds import Kind, pixels_of
 from ..._images.pillow_kernels import FACTORS, finite, with_factor
 from ..._images.recipe import Operation, Recipe, source_of
-from ..._images.steps import Recorder, mapping_recorder
+from ..._images.steps import Recorder, mapping_recorder, snapshot
 from ..._trust import FirstUseCheck, by_library
 from . import patches
 from .moves import Moves, Padding, integers, scaled_size
@@ -62,10 +60,7 @@ def _frozen(given: Given) -> Hashable:
 
 def _copies(given: Given) -> tuple[object, ...]:
     """Returns the arguments as they are now. The caller may edit its own before they are used."""
-    return tuple(
-        copy.deepcopy(each) if isinstance(each, (list, torch.Tensor, np.ndarray)) else each
-        for each in given.values()
-    )
+    return tuple(map(snapshot, given.values()))
 
 
 def _through_pillow(called: Function, recipe: Recipe, given: Given) -> object:

@@ -114,7 +114,8 @@ def _with_recorders(step: Any, name: str) -> tuple[Any, tuple[str, ...]]:
     if name in _MAPPING:
 
         def bind(table: Table) -> Recorder | None:
-            return mapping_recorder(step, table, bool(getattr(step, "inplace", False)))
+            in_place = bool(getattr(step, "inplace", False))
+            return mapping_recorder(step, table, in_place, _MAPPING[name])
 
         return bind, _MAPPING[name]
     if name in geometry.RECORDERS:
