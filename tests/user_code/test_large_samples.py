@@ -8,6 +8,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import fastcollate
+from fastcollate._user_code import large_fields
 from support import assert_same
 
 SHAPE, COUNT = (256, 1024), 12
@@ -15,7 +16,7 @@ SHAPE, COUNT = (256, 1024), 12
 
 class Making:
     def __init__(self, make):
-        self.make, self.made, self.most_alive = make, [], 0
+        self.make, self.weakly_held = make, weakref.WeakValueDictionary()
         self.array, self.record = np.zeros(SHAPE, np.float32), {}
         self.tensor = torch.zeros(SHAPE)
 
@@ -23,12 +24,8 @@ class Making:
         return 2 * COUNT
 
     def __getitem__(self, index):
-        self.most_alive = max(self.most_alive, sum(each() is not None for each in self.made))
         value = self.make(self, index)
-        if isinstance(value, dict):
-            return value
-        self.made.append(weakref.ref(value))
-        return {"x": value, "y": index}
+        return value if isinstance(value, dict) else {"x": value, "y": index}
 
 
 def fresh_array(index):
@@ -44,6 +41,12 @@ def kept_and_edited_later(self, index):
 def refilled_record(self, index):
     self.record["x"] = torch.full(SHAPE, index)
     return self.record
+
+
+def weakly_cached(self, fresh):
+    value = self.weakly_held.setdefault("key", fresh)
+    value += 1
+    return value
 
 
 OWN = {
@@ -62,6 +65,13 @@ SHARED = {
     "from the middle on": lambda self, i: (
         self.tensor.fill_(i) if i % COUNT > 4 else self.tensor + 1
     ),
+    "weakly held array": lambda self, i: weakly_cached(self, fresh_array(i)),
+    "weakly held tensor": lambda self, i: weakly_cached(self, torch.full(SHAPE, i)),
+    "view of a weakly held array": lambda self, i: weakly_cached(self, fresh_array(i))[:],
+    "view of a weakly held tensor": lambda self, i: weakly_cached(self, torch.full(SHAPE, i))[:],
+    "weakly held and borrowed": lambda self, i: torch.from_numpy(
+        weakly_cached(self, fresh_array(i))
+    ),
     "record": refilled_record,
     "ragged": lambda self, i: torch.ones(256 + (i == 5), 1024),
     "other dtype": lambda self, i: torch.full(SHAPE, i if i % 5 else 0.5),
@@ -69,17 +79,27 @@ SHARED = {
 
 
 def load(make, wrap):
-    dataset = Making(make)
     try:
-        return list(wrap(DataLoader(dataset, COUNT))), dataset
+        return list(wrap(DataLoader(Making(make), COUNT)))
     except RuntimeError:
-        return None, dataset
+        return None
 
 
 @pytest.mark.parametrize("name", OWN | SHARED)
 def test_batches_are_torchs(name):
     make = (OWN | SHARED)[name]
-    ours, dataset = load(make, fastcollate.optimize)
-    assert_same(ours, load(make, lambda loader: loader)[0])
-    if name in OWN:
-        assert dataset.most_alive == 0
+    assert_same(load(make, fastcollate.optimize), load(make, lambda loader: loader))
+
+
+@pytest.mark.parametrize("name", OWN)
+def test_own_arrays_are_dropped_at_once(name, monkeypatch):
+    unless_alone, dropped = large_fields._unless_alone, []
+
+    def spy(*arguments):
+        kept = unless_alone(*arguments)
+        dropped.append(kept is None)
+        return kept
+
+    monkeypatch.setattr(large_fields, "_unless_alone", spy)
+    load(OWN[name], fastcollate.optimize)
+    assert dropped == [True] * 2 * COUNT

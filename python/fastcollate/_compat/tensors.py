@@ -20,7 +20,7 @@ from collections.abc import Sequence
 import torch
 
 from .. import _core, _system
-from . import is_missing, private
+from . import attribute, is_missing, private
 
 _WORD = 8
 _LARGEST_KEYS_OFFSET = 256
@@ -39,6 +39,11 @@ _UNKNOWN = is_missing(_is_wrapped, _is_functional, _is_zero)
 
 # Makes a storage of so many bytes in torch's own shared memory.
 new_shared_storage = private("torch:UntypedStorage._new_shared", "workers without slabs")
+
+
+def base_of(tensor: torch.Tensor) -> object:
+    """Returns the tensor that a view keeps alive, or None if it is no view."""
+    return attribute(tensor, "_base", _FEATURE)
 
 
 def why_not_plain(tensor: torch.Tensor) -> str | None:

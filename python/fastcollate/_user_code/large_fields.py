@@ -1,7 +1,8 @@
 """Copies the large arrays of a sample to their rows at once, while they are in the cache.
 
 That is right only if nothing else can reach an array's memory. Otherwise it might change before
-torch would have stacked it, as when a dataset refills one array.
+torch would have stacked it, as when a dataset refills one array. A weak reference counts too,
+since torch keeps every sample alive until the batch is complete.
 """
 
 import sys
@@ -16,12 +17,13 @@ from .._batch.buffer import BatchBuffer
 from .._batch.layout import infer_layout
 from .._batch.skeleton import IN_COLUMN
 from .._collate.request import BatchRequest
+from .._compat.tensors import base_of
 from .._readers.early_copy import LEAST_FIELD_BYTES, LEAST_ROW_BYTES
 from .._tree import Path
 
 
 def _references(box: list[Any]) -> int:
-    return sys.getrefcount(box[0])
+    return sys.getrefcount(box[0]) + weakref.getweakrefcount(box[0])
 
 
 _ALONE = _references([object()])
@@ -70,6 +72,8 @@ def _unless_alone(box: list[Any], borrowed: dict[int, Any]) -> object:
     """Returns None if nothing but the box can reach the array's memory, and else such an array."""
     if not isinstance(box[0], torch.Tensor):
         return None if _is_only_in(box) else box[0]
+    if any(map(weakref.getweakrefcount, (box[0], base_of(box[0]), box[0].untyped_storage()))):
+        return box[0]
     memory = weakref.ref(box[0].untyped_storage())
     is_own, address = box[0].untyped_storage().resizable(), box[0].untyped_storage().data_ptr()
     # A storage that has borrowed an array's memory holds a reference to that array.
