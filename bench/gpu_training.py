@@ -126,7 +126,8 @@ def make_step(job, device):
 
     def step(batch):
         inputs, labels = (each.to(device, non_blocking=True) for each in batch)
-        with torch.autocast(device, torch.bfloat16):
+        # Most CPUs emulate bfloat16, which would make a rehearsal take hours.
+        with torch.autocast(device, torch.bfloat16, enabled=device == "cuda"):
             loss = nn.functional.cross_entropy(model(inputs.to(memory_format=layout)), labels)
         optimizer.zero_grad()
         loss.backward()
