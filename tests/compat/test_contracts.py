@@ -6,6 +6,7 @@ import queue
 import re
 import signal
 import threading
+import time
 from multiprocessing import resource_tracker
 from pathlib import Path
 
@@ -32,7 +33,7 @@ from fastcollate._compat import (
     transforms,
     worker_pool,
 )
-from support import linux_only, run_python
+from support import eventually, linux_only, run_python
 
 
 def test_private_names_are_used_nowhere_else():
@@ -257,16 +258,29 @@ def test_worker_pool_is_not_watched_by_torchs_signal_handler():
 def test_queue_internals():
     channel, errors = multiprocessing.Queue(1), queue.SimpleQueue()
     processes.on_unsendable(channel, lambda error, message: errors.put(type(error)))
+    processes.prepare_to_close(channel)
     channel.put(threading.Lock())
     assert errors.get(timeout=30) is TypeError
     channel.put("first", timeout=30)
     assert processes.pipe_of(channel)[0].recv() == "first"
     processes.note_message_read(channel)
-    processes.ignore_broken_pipe(channel)
     before = set(threading.enumerate())
     channel.put_nowait(bytes(1 << 22))  # which fills the pipe
     processes.close_queue(channel, 0.2)
-    assert len(before - set(threading.enumerate())) == 1
+    assert eventually(lambda: len(before - set(threading.enumerate())) == 1)
+
+
+def test_queue_that_its_feeder_is_closing_is_not_closed_again():
+    channel, closers = multiprocessing.Queue(), []
+    reader = processes.pipe_of(channel)[0]
+    close = reader._close
+    reader._close = lambda: (closers.append(threading.get_ident()), time.sleep(0.2), close())
+    processes.prepare_to_close(channel)
+    channel.put("task")
+    processes.close_queue(channel, 0.05)
+    channel.join_thread()
+    assert eventually(lambda: reader.closed)
+    assert len(closers) == 1
 
 
 @linux_only

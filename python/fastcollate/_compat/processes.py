@@ -3,6 +3,8 @@
 import contextlib
 import multiprocessing
 import sys
+import threading
+import weakref
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from multiprocessing.context import get_spawning_popen
@@ -69,8 +71,17 @@ def on_unsendable(
     vars(queue)["_on_queue_feeder_error"] = handler
 
 
-def ignore_broken_pipe(queue: "Queue[_Message]") -> None:
+def prepare_to_close(queue: "Queue[_Message]") -> None:
+    """Lets `close_queue` break the pipe under the feeder thread. Call it before any ``put``."""
     vars(queue)["_ignore_epipe"] = True
+    # The feeder closes this end too. A second close at the same moment could hit another file.
+    reader, first = weakref.ref(pipe_of(queue)[0]), threading.Lock()
+
+    def close_once() -> None:
+        if first.acquire(blocking=False) and (end := reader()) is not None:
+            type(end).close(end)
+
+    vars(reader())["close"] = close_once
 
 
 def close_queue(queue: "Queue[_Message]", seconds: float) -> None:

@@ -103,7 +103,7 @@ class Launcher(BaseContext):
             self._asked_for_results = True
             return self.results
         self.task_queues.append(tasks := self._context.Queue())
-        processes.ignore_broken_pipe(tasks)
+        processes.prepare_to_close(tasks)
         processes.give_on_start(*processes.pipe_of(tasks))
         return tasks
 
