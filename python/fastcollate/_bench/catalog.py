@@ -29,15 +29,7 @@ from . import (
 from .workload import CUDA, JPEG_DECODER, Workload
 
 # What `fastcollate bench` runs when it is given no name. These need nothing but torch and NumPy.
-DEFAULT_NAMES = (
-    "everyday-tensors",
-    "everyday-encodings",
-    "everyday-windows",
-    "everyday-npy",
-    "everyday-audio",
-    "images",
-    "loader-uint8",
-)
+DEFAULT_NAMES = "everyday-tensors", "everyday-encodings", "everyday-audio", "images"
 
 
 def all_workloads() -> list[Workload]:
