@@ -107,6 +107,7 @@ def _epochs(
         tuple(goals),
         footprint=16,
         runs_ahead=tuple(others),
+        unbounded_under=("jemalloc",) * (kind is Made),
         needs=needs,
         left_out=left_out,
     )

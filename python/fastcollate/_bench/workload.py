@@ -80,6 +80,7 @@ class Workload:
     footprint: int = 4  # the most memory that a contender needs, in batches
     resident_bytes: int = 0  # that its data takes besides, if that is much
     runs_ahead: tuple[str, ...] = ()  # contenders that go on loading between rounds
+    unbounded_under: tuple[str, ...] = ()  # allocators under which a baseline fills the memory
     idle_seconds: float = 0  # if not 0, memory is measured again after a pause this long
     needs: tuple[str, ...] = ()  # modules, `CUDA` or `JPEG_DECODER`
     left_out: tuple[tuple[str, str], ...] = ()  # peers that this machine lacks, and why
@@ -134,6 +135,7 @@ class Workload:
 
     def entries(self, allocators: Sequence[str]) -> list[Entry]:
         """Lists each contender with the default allocator, and baselines with the others too."""
+        allocators = [each for each in allocators if each not in self.unbounded_under]
         return [
             Entry(name, allocator)
             for name in self.contenders
