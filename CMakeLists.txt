@@ -97,6 +97,8 @@ if(FASTCOLLATE_PYTHON)
   file(GLOB binding_sources CONFIGURE_DEPENDS csrc/bindings/*.cpp)
   pybind11_add_module(_core ${binding_sources})
   target_link_libraries(_core PRIVATE core)
+  # A libjpeg-turbo outside the system's folders must also be found at import.
+  set_target_properties(_core PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
   install(TARGETS _core DESTINATION fastcollate)
 endif()
 
