@@ -26,6 +26,7 @@ nav:
       - frameworks.md
   - api.md
   - benchmarks.md
+  - more-benchmarks.md
   - Contributing:
       - architecture.md
       - develop.md

@@ -1,4 +1,4 @@
-"""Measures the workloads of docs/benchmarks.md, and rewrites its tables and the chart.
+"""Measures the workloads that the manual shows, and rewrites its tables and the chart.
 
 Results are saved after each workload, and a saved workload is not measured again. So the same
 command resumes an interrupted run, or adds from another environment what this one cannot run.
@@ -23,7 +23,7 @@ from fastcollate._cli import info
 HERE = Path(__file__).parent
 _NO_WORKERS = "torch, no workers"
 _THREADED_PEERS = "SPDL, threads", "torchdata nodes, threads", "Grain, threads"
-# The page has only these baselines, to keep a whole run short. `fastcollate bench` runs them all.
+# The manual has only these baselines, to keep a whole run short. `fastcollate bench` runs them all.
 ONLY = {
     "epoch-images": {_NO_WORKERS, *_THREADED_PEERS, "tensordict"},
     "epoch-audio": {_NO_WORKERS, *_THREADED_PEERS},
@@ -88,28 +88,29 @@ def select(patterns):
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("names", nargs="*", metavar="WORKLOAD", help="names or patterns (default: the page's)")
+    add("names", nargs="*", metavar="WORKLOAD", help="names or patterns (default: the manual's)")
     add("--save", type=Path, default=HERE / "results.json", help="the results to add to")
     add("--load", type=Path, help="use these results, and measure nothing")
     add("--again", action="store_true", help="also measure the workloads that are saved")
     add("--seconds", type=float, default=0.5, help="how long to time each contender")
-    add("--docs", type=Path, default=HERE.parent / "docs", help="where the page and chart are")
+    add("--root", type=Path, default=HERE.parent, help="the folder that has README.md and docs")
     options = parser.parse_args(arguments)
     if options.load and not options.load.exists():
         parser.error(f"{options.load} does not exist")
-    page, failed = options.docs / "benchmarks.md", []
-    results = load(options.load or options.save)
+    paths = [*sorted(options.root.glob("docs/*.md")), *options.root.glob("README.md")]
+    shown = tables.names_on("".join(path.read_text("utf-8") for path in paths))
+    results, failed = load(options.load or options.save), []
     if not options.load:
-        chosen = select(options.names or tables.names_on(page.read_text("utf-8")))
+        chosen = select(options.names or shown)
         wanted = [each for each in chosen if options.again or each.name not in results]
         failed = measure_all(wanted, results, options.save, options.seconds)
-    text = page.read_text("utf-8")
-    page.write_text(tables.fill(text, results), "utf-8")
+    for path in paths:
+        path.write_text(tables.fill(path.read_text("utf-8"), results), "utf-8")
     if importlib.util.find_spec("matplotlib"):
-        importlib.import_module("chart").draw(results, options.docs / "jobs.svg")
+        importlib.import_module("chart").draw(results, options.root / "docs/everyday.svg")
     else:
         print("the chart needs matplotlib: run this with --load where that is installed")
-    if lacking := [name for name in tables.names_on(text) if name not in results]:
+    if lacking := [name for name in shown if name not in results]:
         print(f"still to measure: {' '.join(lacking)}")
     return f"failed: {' '.join(failed)}" if failed else 0
 

@@ -1,16 +1,22 @@
-"""The tables of docs/benchmarks.md, from saved results.
+"""The manual's tables of figures, from saved results.
 
-The page marks each as ``<!-- KIND WORKLOAD ... -->``, and ends it with ``<!-- end -->``.
+A page marks each table as ``<!-- KIND WORKLOAD ... -->``, and ends it with ``<!-- end -->``. A
+workload may be a pattern. In a table that is written by hand, ``<!-- WORKLOAD -->`` in a row stands
+before its last two cells, which get the gains against default and tuned torch.
 """
 
+import fnmatch
 import math
 import re
+import statistics
 
-from fastcollate._bench import report
+from fastcollate._bench import catalog, report
 from fastcollate._bench.workload import OURS, TORCH
 from fastcollate._progress import duration
 
-_BLOCK = re.compile(r"(<!-- (?!end)(\w+)([^>]*?) -->).*?<!-- end -->", re.DOTALL)
+_BLOCK = re.compile(r"^(<!-- (?!end)(\w+)([^>]*?) -->).*?<!-- end -->", re.DOTALL | re.MULTILINE)
+_ROW = re.compile(r"^(\|.*<!-- (\S+) --> \|).*", re.MULTILINE)
+_PEERS = "albumentations", "TurboLoader", "SPDL"
 
 
 def tuned(result):
@@ -27,6 +33,11 @@ def gain(value):
     return report.ratio(value).replace("x", "\N{MULTIPLICATION SIGN}")
 
 
+def gains_of(workload):
+    """Returns our gain against default torch, and against tuned torch."""
+    return stock(workload)["our_speedup"], tuned(stock(workload))["our_speedup"]
+
+
 def _markdown(heading, rows):
     lines = [heading, ["---"] * len(heading), *rows]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
@@ -36,12 +47,16 @@ def _title(workload):
     return f"`{workload['name']}`: {workload['title'].replace('__getitem__', '`__getitem__`')}"
 
 
+def _time(result, scale=1):
+    return f"{duration(result['seconds'] * scale)} ±{result['spread']:.0%}".replace(" ", "&nbsp;")
+
+
 def _cell(result, scale=1):
     """Time, with memory and what else was measured below it."""
     memory = f"{result['peak_bytes'] / 1e6:,.0f} MB"
     if result["idle_bytes"]:
         memory += f", idle {result['idle_bytes'] / 1e6:,.0f} MB"
-    lines = [f"{duration(result['seconds'] * scale)} ±{result['spread']:.0%}", memory]
+    lines = [_time(result, scale), memory]
     if result["waiting_share"] is not None:
         lines.insert(1, f"{result['waiting_share']:.0%} waiting")
     lines = [line.replace(" ", "&nbsp;") for line in lines]
@@ -61,6 +76,54 @@ def times(workloads):
                 first = "", ""
     heading = ["Workload", "Ours", "Against", "Default", "Tuned", "Gain, default", "Gain, tuned"]
     return _markdown(heading, rows)
+
+
+def gains(workloads):
+    rows = [
+        [
+            _title(workload),
+            *map(_time, (stock(workload), tuned(stock(workload)), workload["contenders"][OURS])),
+            *map(gain, gains_of(workload)),
+        ]
+        for workload in workloads
+    ]
+    heading = ["Loader", "Torch", "Torch, tuned", "Ours", "Gain, default", "Gain, tuned"]
+    return _markdown(heading, rows)
+
+
+def medians(workloads):
+    uncached = [each for each in workloads if "-cache-" not in each["name"]]
+    rows = []
+    for title, chosen, pick in (
+        (f"The median of all {len(workloads)} loaders", workloads, statistics.median),
+        (f"The median of the {len(uncached)} that use no cache", uncached, statistics.median),
+        ("The worst", workloads, min),
+    ):
+        columns = zip(*map(gains_of, chosen), strict=True)
+        rows.append([title, *(gain(pick(column)) for column in columns)])
+    return _markdown(["", "Against default torch", "Against tuned torch"], rows)
+
+
+def peers(workloads):
+    rows = []
+    for workload in workloads:
+        contenders = workload["contenders"]
+        found = {name: tuned(contenders[name]) for name in _PEERS if name in contenders}
+        cells = (_time(found[name]) if name in found else "" for name in _PEERS)
+        least = gain(min(each["our_speedup"] for each in found.values())) if found else ""
+        rows.append([f"`{workload['name']}`", _time(contenders[OURS]), *cells, least])
+    return _markdown(["Loader", "Ours", *_PEERS, "Gain over the best"], rows)
+
+
+def variants(workloads):
+    """Compares our usual time with those of our other contenders, such as one with no workers."""
+    rows = [
+        [f"`{workload['name']}`", name, _time(result), gain(result["our_speedup"])]
+        for workload in workloads
+        for name, result in workload["contenders"].items()
+        if name.startswith(f"{OURS}, ") or name.endswith("(the limit)")
+    ]
+    return _markdown(["Loader", "Variant", "Time", "Against our usual time"], rows)
 
 
 def operations(workloads):
@@ -143,7 +206,7 @@ def _machine(workload):
     machine = workload["machine"]
     return (
         "{cpu}, {cpus} cores, {gigabytes:.0f} GiB, {kernel} kernel, huge pages on `{huge_pages}`. "
-        "{system}, Python {python}. {note}"
+        "{system}, Python {python}, torch {torch}. {note}"
     ).format(
         gigabytes=machine["memory_bytes"] / 2**30,
         note=report.allocator_note(workload["allocator_settings"]),
@@ -151,37 +214,40 @@ def _machine(workload):
     )
 
 
-def _footnote(workloads):
-    versions = {}
-    for workload in workloads:
-        versions.setdefault(workload["machine"]["torch"], []).append(f"`{workload['name']}`")
-    named = (f"{v} for {', '.join(names)}" for v, names in versions.items())
-    notes = [f"Measured with torch {'; '.join(named if len(versions) > 1 else versions)}."]
-    left_out = {name: reason for w in workloads for name, reason in w["left_out"].items()}
-    return " ".join([*notes, *(f"Without {name}: {why}." for name, why in left_out.items())])
+_KINDS = times, gains, medians, peers, variants, operations, training, steps, faults, search
+_MAKERS = {maker.__name__: maker for maker in _KINDS}
 
 
-_MAKERS = {maker.__name__: maker for maker in (times, operations, training, steps, faults, search)}
+def _names(patterns):
+    known = [workload.name for workload in catalog.all_workloads()]
+    return [name for each in patterns.split() for name in fnmatch.filter(known, each) or [each]]
 
 
 def names_on(page):
-    """The workloads that the page's tables show, in order."""
-    return list(dict.fromkeys(name for block in _BLOCK.finditer(page) for name in block[3].split()))
+    """Returns the workloads that the page's tables show, in order."""
+    names = [name for block in _BLOCK.finditer(page) for name in _names(block[3])]
+    return list(dict.fromkeys([*names, *(row[2] for row in _ROW.finditer(page))]))
 
 
 def fill(page, results):
-    """The page, showing nothing but `results`, which maps names to workloads."""
+    """Returns the page, showing nothing but `results`, which maps names to workloads."""
 
     def block(match):
-        kind, names = match[2], match[3].split()
+        kind, names = match[2], _names(match[3])
         found = [results[name] for name in names if name in results]
         parts = []
         if kind == "machine":
             parts += dict.fromkeys(map(_machine, results.values()))
         elif found:
-            parts += _MAKERS[kind](found), *[_footnote(found)] * (kind != "steps")
+            parts.append(_MAKERS[kind](found))
+        left_out = {name: why for each in found for name, why in each["left_out"].items()}
+        parts += (f"Without {name}: {why}." for name, why in left_out.items())
         if lacking := [f"`{name}`" for name in names if name not in results]:
             parts.append(f"Not measured: {', '.join(lacking)}.")
         return "\n\n".join([match[1], *parts, "<!-- end -->"])
 
-    return _BLOCK.sub(block, page)
+    def row(match):
+        cells = map(gain, gains_of(results[match[2]])) if match[2] in results else ["?"] * 2
+        return f"{match[1]} {' | '.join(cells)} |"
+
+    return _ROW.sub(row, _BLOCK.sub(block, page))

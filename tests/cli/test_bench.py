@@ -167,13 +167,15 @@ def test_forecaster_learns_the_same_from_either_loader():
 
 @pytest.mark.slow
 def test_publishing_resumes_from_the_saved_results(tmp_path):
-    page, saved = tmp_path / "benchmarks.md", tmp_path / "results.json"
-    page.write_text("<!-- times tokens tiny -->\nstale\n<!-- end -->\n")
+    page, saved = tmp_path / "README.md", tmp_path / "results.json"
+    page.write_text(
+        "<!-- times tokens tiny -->\nstale\n<!-- end -->\n| A <!-- tokens --> | stale | stale |\n"
+    )
     shared = {"machine": {"torch": "2.4"}, "allocators": {}}
     saved.write_text(json.dumps(shared | {"workloads": [tokens_summary(1, 8, 2)]}))
     command = [sys.executable, ROOT / "bench/publish.py", "tokens", "--save", saved]
-    output = subprocess.check_output([*command, "--docs", tmp_path], text=True)
+    output = subprocess.check_output([*command, "--root", tmp_path], text=True)
     assert "still to measure: tiny" in output
     text = page.read_text("utf-8")
-    assert "| 8.00\N{MULTIPLICATION SIGN} | 2.00\N{MULTIPLICATION SIGN} |" in text
+    assert text.count("| 8.00\N{MULTIPLICATION SIGN} | 2.00\N{MULTIPLICATION SIGN} |") == 2
     assert "stale" not in text
