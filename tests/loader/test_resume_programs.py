@@ -20,6 +20,8 @@ from fastcollate._loader.resume.search import Search
 from resuming import PERSISTENT, seed, stored
 from support import assert_same, modes
 
+pytestmark = pytest.mark.slow
+
 
 class Noise(stock.Dataset):
     def __init__(self, length=12, rng=None):
@@ -179,7 +181,6 @@ def test_generators_are_found_among_many_members_and_not_sought_among_samples():
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is (disabled|unavailable)")
-@pytest.mark.slow
 @modes("inline", "processes")
 def test_torchs_distributed_checkpoint(mode, tmp_path):
     checkpoint = pytest.importorskip("torch.distributed.checkpoint")

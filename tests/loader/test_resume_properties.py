@@ -14,6 +14,8 @@ from fastcollate._loader.resume import objects
 from resuming import PERSISTENT, check, interrupted
 from support import MODES, assert_same
 
+pytestmark = pytest.mark.slow
+
 LENGTH = 14
 MODULE_GENERATOR = np.random.default_rng(0)
 

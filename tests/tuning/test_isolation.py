@@ -17,7 +17,7 @@ from fastcollate import CollateError, DataLoader, tune
 from fastcollate._tuning import auto, isolation, mappings
 from support import Numbered, intact, linux_only
 
-pytestmark = linux_only
+pytestmark = [linux_only, pytest.mark.slow]
 
 
 class Calling:
@@ -151,7 +151,6 @@ def test_request_on_a_pipe_is_not_sent():
     os.close(reading), os.close(writing)
 
 
-@pytest.mark.slow
 def test_without_fork_a_memmap_is_not_read_in(tmp_path, monkeypatch):
     monkeypatch.setattr(isolation, "CAN_FORK", False)
     monkeypatch.setattr(auto, "SECONDS", 0.5)

@@ -25,6 +25,8 @@ from fastcollate._tuning.cost import Cost
 from fastcollate._tuning.under_test import LoaderUnderTest
 from support import MODES, Numbered, NumberedStream, assert_same, helpers, intact, linux_only, modes
 
+pytestmark = pytest.mark.slow
+
 LINES = None
 
 
@@ -178,7 +180,6 @@ class Counting:
 @pytest.mark.parametrize("own_sampler", [False, True])
 @pytest.mark.parametrize("how", ["tune", "auto"])
 @pytest.mark.parametrize("forks", sorted({False, isolation.CAN_FORK}))
-@pytest.mark.slow
 def test_loader_and_random_state_stay_as_found(how, own_sampler, forks, monkeypatch):
     monkeypatch.setattr(isolation, "CAN_FORK", forks)
     monkeypatch.setattr(auto, "SECONDS", 1)
@@ -238,7 +239,6 @@ def test_one_shot_iterator_is_not_eaten(make):
 
 
 @modes("inline", "split", "threads")
-@pytest.mark.slow
 def test_report_of_real_trials(mode, capsys):
     report = tune(DataLoader(Noisy(), 16, **mode), seconds=2)
     printed, progress = capsys.readouterr()
@@ -266,7 +266,6 @@ class Slow(Numbered):
         return index
 
 
-@pytest.mark.slow
 def test_batches_too_slow_for_the_budget_are_cut_short():
     report = tune(DataLoader(Slow(100_000), 10_000), seconds=2)
     assert report.trials[0]["seconds"] >= 1000
@@ -274,7 +273,6 @@ def test_batches_too_slow_for_the_budget_are_cut_short():
 
 
 @linux_only
-@pytest.mark.slow
 def test_sample_slower_than_the_whole_budget(monkeypatch):
     monkeypatch.setattr(Slow, "pause", 1000)
     monkeypatch.setattr(auto, "SECONDS", 0.1)
@@ -283,7 +281,6 @@ def test_sample_slower_than_the_whole_budget(monkeypatch):
     assert DataLoader(Slow(), num_workers="auto").num_workers >= 1
 
 
-@pytest.mark.slow
 def test_threads_that_fail_are_left_out():
     source = DataLoader(Slow(), worker_init_fn=lambda _: stock.get_worker_info().dataset)
     report = tune(source, seconds=30, allow_threads=True)
@@ -338,7 +335,6 @@ def test_auto_on_an_empty_dataset(dataset):
     assert list(DataLoader(dataset, num_workers="auto")) == []
 
 
-@pytest.mark.slow
 def test_dataset_that_only_works_in_a_worker():
     report = tune(DataLoader(NumberedStream(), 4, num_workers=2), seconds=2)
     assert min(each["arguments"]["num_workers"] for each in report.trials) == 1
@@ -366,7 +362,6 @@ if __name__ == "__main__":
 
 
 @pytest.mark.parametrize("location", ["job.py:loader", "job:make"])
-@pytest.mark.slow
 def test_command(tmp_path, location):
     (tmp_path / "job.py").write_text(SCRIPT)
     command = [sys.executable, "-m", "fastcollate", "tune", location, "--json", "--seconds", "1"]
