@@ -22,6 +22,8 @@ import torch
 from .. import _core, _system
 from . import attribute, is_missing, private
 
+METHODS_MODULE = "torch._tensor"  # Torch defines the Python methods of a tensor here.
+
 _WORD = 8
 _LARGEST_KEYS_OFFSET = 256
 _STORAGE_HEAD = 88  # bytes of a storage that hold both fields, and that every version has

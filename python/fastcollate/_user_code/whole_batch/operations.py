@@ -20,6 +20,7 @@ import numpy as np
 import torch
 
 from ..._batch.comparing import same
+from ..._compat.tensors import METHODS_MODULE
 from ..._errors import Declined
 from ..._guards import defining_module
 from ..._trust import FirstUseCheck, by_library
@@ -275,7 +276,7 @@ def require_unpatched(name: str) -> None:
     """Declines if Python code has been put in place of one of a tensor's native methods."""
     member = _TENSOR_MEMBERS.get(name)
     is_native = member is None or type(member) is types.MethodDescriptorType
-    if not (is_native or defining_module(member) == "torch._tensor"):
+    if not (is_native or defining_module(member) == METHODS_MODULE):
         raise Declined(f"Tensor.{name} has been replaced")
 
 
