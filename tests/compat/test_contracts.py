@@ -267,7 +267,7 @@ def test_queue_internals():
     before = set(threading.enumerate())
     channel.put_nowait(bytes(1 << 22))  # which fills the pipe
     processes.close_queue(channel, 0.2)
-    assert eventually(lambda: len(before - set(threading.enumerate())) == 1)
+    assert len(before - set(threading.enumerate())) == 1
 
 
 def test_queue_that_its_feeder_is_closing_is_not_closed_again():
